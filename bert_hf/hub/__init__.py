@@ -1,0 +1,1 @@
+"""Other layouts of a model, and the way to the Hub."""
