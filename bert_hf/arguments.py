@@ -1,0 +1,159 @@
+"""Each command's arguments. They stand apart from the commands, so that `--help` and `inspect` import no torch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from bert_hf.data.reading import Source
+
+ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
+
+
+def flag(description: str, default: Any = None) -> Any:
+    return field(default=default, metadata={"help": description})
+
+
+@dataclass(kw_only=True)
+class FileArguments:
+    encoding: str | None = flag("The files' text encoding, such as cp1252, when it is not UTF-8.")
+    column_names: list[str] | None = flag("Names for the columns of a table that has no header.")
+    text_column_names: list[str] | None = flag("The text column, or two for sentence pairs. Found if unambiguous.")
+
+    def source(self, files: str | Sequence[str] | None) -> "Source":
+        from bert_hf.data.reading import Source
+
+        return Source(
+            files=(files,) if isinstance(files, str) else tuple(map(str, files or ())),
+            dataset_name=None if files else getattr(self, "dataset_name", None),
+            dataset_config_name=None if files else getattr(self, "dataset_config_name", None),
+            encoding=self.encoding,
+            column_names=tuple(self.column_names) if self.column_names else None,
+        )
+
+
+@dataclass(kw_only=True)
+class TrainingDataArguments(FileArguments):
+    train_file: list[str] | None = flag("Files, folders or globs. A folder with the two Cornell files is Cornell.")
+    dataset_name: str | None = flag("A Hub data set, in place of --train_file.")
+    dataset_config_name: str | None = flag("The Hub data set's configuration.")
+
+
+@dataclass(kw_only=True)
+class LabelArguments:
+    label_column_name: str | None = flag("The label column. Found if unambiguous.")
+    problem_type: ProblemType | None = flag("By default classes, or multi-label where the labels are lists.")
+    keep_labels_apart: bool = flag("Keep labels apart that differ only by case or spaces, or as 1 and 1.0.", False)
+
+
+@dataclass(kw_only=True)
+class RunArguments(TrainingDataArguments):
+    """What both training commands take. A field left at None comes from the recipe, or is chosen for the run."""
+
+    output_dir: str | None = flag("Where the model goes. The same command again resumes an unfinished run there.")
+    recipe: str | None = flag("A recipe's name, or a YAML file of flags. Flags given here override it.")
+    model_name_or_path: str | None = flag("The folder or Hub model to start from.")
+    validation_file: list[str] | None = flag("Held-out data. By default a seeded share of the training data.")
+    validation_split_percentage: float | None = flag("That share, in per cent. 0 trains on everything.")
+    max_seq_length: int | None = flag("The most tokens in a sample, special tokens included.")
+    max_train_samples: int | None = flag("Train on a seeded subset of this many samples.")
+    max_eval_samples: int | None = flag("Evaluate on a seeded subset of this many samples.")
+    max_minutes: float | None = flag("Fit the learning-rate schedule to this much training time.")
+    save_minutes: float | None = flag("Save a checkpoint this often (default: 10).")
+    muon: bool | None = flag("Train the blocks' matrices with Muon, and the rest with AdamW.")
+    cuda_graphs: bool | None = flag("Replay training steps from CUDA graphs (default: true on a GPU).")
+    overwrite: bool = flag("Replace the run in --output_dir, and a different model in the Hub repo.", False)
+    trust_remote_code: bool = flag("Allow a Hub repo's own code to run when its tokenizer is loaded.", False)
+    # Any field of transformers.TrainingArguments, such as {"learning_rate": 1e-3}. On the command line, plain flags.
+    training: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(kw_only=True)
+class PretrainArguments(RunArguments):
+    """Train a tokenizer and pretrain an encoder. Recipes: modern (default), bert, cornell, roberta."""
+
+    model_size: Literal["tiny", "small", "base", "large"] | None = flag("4x256, 8x512, 12x768 or 24x1024.")
+    config_overrides: str | None = flag("Changes to the model's config, as in num_hidden_layers=6,pre_norm=false.")
+    objective: Literal["mlm", "mlm+nsp"] | None = flag("Masked tokens alone, or next-sentence prediction too.")
+    long_pairs: Literal["split", "truncate"] | None = flag("For NSP: split long lines (default), or cut the pairs.")
+    tokenizer_name: str | None = flag("An existing tokenizer, in place of training one.")
+    tokenizer_type: Literal["wordpiece", "bpe"] | None = flag("WordPiece or byte-level BPE.")
+    vocab_size: int | None = flag("The most tokens in the vocabulary.")
+    lowercase: bool | None = flag("Lower-case the text. Accents are always kept.")
+    min_frequency: int | None = flag("How often two pieces must stand together to be merged.")
+    limit_alphabet: int | None = flag("The most single characters in a WordPiece vocabulary.")
+    mlm_probability: float | None = flag("The share of tokens to predict.")
+    whole_word_mask: bool | None = flag("Mask all pieces of a word or none.")
+    masking: Literal["dynamic", "static"] | None = flag("Draw masks and NSP pairs each epoch (default), or once.")
+
+
+@dataclass(kw_only=True)
+class ClassifyArguments(LabelArguments, RunArguments):
+    """Fine-tune a text classifier. Recipe: sentiment."""
+
+    test_file: list[str] | None = flag("Scored once, with the best model.")
+    truncation: Literal["head_tail", "head", "tail"] | None = flag("What a long text keeps (default: head_tail).")
+    pooling: Literal["last4", "cls", "mean"] | None = flag("What the head reads (default: last4).")
+    class_weights: str | None = flag("'balanced', or a weight for each label, as in spam=5,ham=1.")
+    freeze_encoder: bool | None = flag("Train the head alone.")
+    adapt_epochs: float | None = flag("First continue MLM on the training texts for this many epochs.")
+
+
+@dataclass(kw_only=True)
+class InferenceArguments(FileArguments):
+    model_name_or_path: str | None = flag("A trained model's folder or Hub name.")
+    dtype: Literal["float32", "bfloat16", "float16"] = flag("Half precision is faster and less exact.", "float32")
+    use_cpu: bool = flag("Stay on the CPU even if there is a GPU.", False)
+
+
+@dataclass(kw_only=True)
+class PredictArguments(InferenceArguments):
+    """Classify texts, or fill their masks with a pretrained model."""
+
+    text: list[str] | None = flag("Texts to read. For a model of sentence pairs, two at a time.")
+    input_file: str | None = flag("A file of texts, in place of --text.")
+    output_file: str | None = flag("Gets the input's rows with `prediction` and `score`. Its ending sets the format.")
+
+
+@dataclass(kw_only=True)
+class EvaluateArguments(InferenceArguments):
+    """Score a saved classifier on labelled texts."""
+
+    test_file: list[str] | None = flag("The labelled texts.")
+    label_column_name: str | None = flag("The label column. By default the one that the model was trained on.")
+    output_dir: str | None = flag("Also write the per-class table, the confusion matrix and the mistakes there.")
+
+
+@dataclass(kw_only=True)
+class InspectArguments(LabelArguments, TrainingDataArguments):
+    """Print, as JSON, what a run would read."""
+
+
+@dataclass(kw_only=True)
+class ExportArguments:
+    """Write a model as a stock transformers class, or as ONNX."""
+
+    model_name_or_path: str | None = flag("A trained model's folder or Hub name.")
+    format: Literal["transformers", "onnx"] = flag("The form to write.", "transformers")
+    output_dir: str | None = flag("Where the export goes.")
+    overwrite: bool = flag("Replace an earlier export in --output_dir.", False)
+
+
+@dataclass(kw_only=True)
+class PushArguments:
+    """Upload a trained model to the Hub."""
+
+    model_name_or_path: str | None = flag("A trained model's folder.")
+    hub_model_id: str | None = flag("The repo, as user/name. By default the folder's name, under your account.")
+    hub_private_repo: bool | None = flag("A new repo is private unless this is false.")
+    hub_revision: str | None = flag("The branch to push to.")
+    hub_token: str | None = flag("By default the token of `hf auth login` or HF_TOKEN.")
+    overwrite: bool = flag("Replace a different model in the repo.", False)
+
+
+@dataclass(kw_only=True)
+class DemoArguments:
+    """Pretrain, fine-tune and predict on a small built-in sample, offline."""
+
+    output_dir: str = flag("Where the two models go.", "demo")
+    overwrite: bool = flag("Replace an earlier demo in --output_dir.", False)
