@@ -1,0 +1,20 @@
+"""The one reader behind pretraining, classification, evaluation, prediction and `inspect`."""
+
+from bert_hf.data.reading.cells import cell_text
+from bert_hf.data.reading.columns import find_text_columns
+from bert_hf.data.reading.corpus import Corpus, read_corpus
+from bert_hf.data.reading.examples import Examples, read_examples
+from bert_hf.data.reading.source import Source
+from bert_hf.data.reading.tables import Table, open_table
+
+__all__ = [
+    "Corpus",
+    "Examples",
+    "Source",
+    "Table",
+    "cell_text",
+    "find_text_columns",
+    "open_table",
+    "read_corpus",
+    "read_examples",
+]

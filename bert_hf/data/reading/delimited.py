@@ -1,0 +1,79 @@
+"""The rows of a CSV or TSV file."""
+
+import csv
+import re
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+
+from bert_hf.data.reading.files import MAX_CHARACTERS, format_suffix, read_lines
+from bert_hf.data.reading.part import Row
+from bert_hf.errors import InputError
+
+DELIMITERS = "\t;,|"
+
+
+def delimited_rows(path: Path, encoding: str | None) -> Callable[[], Iterator[Row]]:
+    """Every row, those above the header too, numbered by the line on which it starts."""
+    csv.field_size_limit(MAX_CHARACTERS)
+    start = [line[:2000] for line in islice(read_lines(path, encoding), 50)]
+    delimiter = _find_delimiter(start, "\t" if format_suffix(path) == ".tsv" else ",")
+    plain_quotes = delimiter == "\t" and _quotes_are_text(read_lines(path, encoding))
+    spaced = delimiter != "\t" and f"{delimiter} " in next((line for line in start if delimiter in line), "")
+
+    def rows() -> Iterator[Row]:
+        reader = csv.reader(
+            (line + "\n" for line in read_lines(path, encoding)),
+            delimiter=delimiter,
+            quoting=csv.QUOTE_NONE if plain_quotes else csv.QUOTE_MINIMAL,
+            skipinitialspace=spaced,
+            strict=True,
+        )
+        number = 1
+        try:
+            for cells in reader:
+                yield number, cells
+                number = reader.line_num + 1
+        except csv.Error as error:
+            raise InputError(
+                f"{path}, row {number}: a quote is stray or never closed, or a cell has over {MAX_CHARACTERS:,} "
+                f'characters ({error}). Put the whole cell in quotes, and write each quote inside it as "".'
+            ) from error
+
+    return rows
+
+
+def _find_delimiter(lines: list[str], default: str) -> str:
+    from clevercsv import Detector
+
+    if lines and (declared := re.match(r'"?sep=(.)', lines[0])):
+        return declared[1]
+    dialect = Detector().detect("\n".join(lines), delimiters=DELIMITERS)
+    return dialect.delimiter if dialect and dialect.delimiter else default
+
+
+def _quotes_are_text(lines: Iterable[str]) -> bool:
+    """Whether a tab-separated file was written with no quoting, as GLUE's are, or as a spreadsheet quotes.
+
+    The first line that tells the two apart may be anywhere, so this is not judged from a sample.
+    """
+    written: list[str] = []  # the lines of the row that was just parsed
+
+    def remembered() -> Iterator[str]:
+        for line in lines:
+            written.append(line)
+            yield line + "\n"
+
+    tabs, has_bare_quote = 0, False
+    try:
+        for cells in csv.reader(remembered(), delimiter="\t", strict=True):
+            if len(written) > 1 or written[0].count("\t") > max(len(cells) - 1, 0):
+                # Quotes enclose a tab or a line end. If each line is a whole row by itself, two strays have met.
+                return tabs > 0 and all(line.count("\t") == tabs for line in written if line.strip())
+            if '"' in written[0]:
+                has_bare_quote |= any(cell.replace('"', '""') not in written[0] for cell in cells)
+            tabs = max(tabs, len(cells) - 1)
+            written.clear()
+    except csv.Error:
+        return True
+    return has_bare_quote

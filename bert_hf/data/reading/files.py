@@ -1,0 +1,140 @@
+"""Finding files, and getting at their bytes, text and lines."""
+
+import bz2
+import codecs
+import glob
+import gzip
+import io
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from bert_hf.errors import InputError
+
+MAX_CHARACTERS = 32_000_000  # in one line, cell or JSON record: ten times War and Peace
+BLOCK_BYTES = 1 << 20
+
+# Each wraps an open binary file, given "rb" or "wb".
+COMPRESSIONS: dict[str, Callable[[Any, str], Any]] = {
+    ".gz": lambda file, mode: gzip.GzipFile("", mode, fileobj=file),
+    ".bz2": bz2.BZ2File,
+    ".xz": lzma.LZMAFile,
+    ".zst": lambda file, mode: (pa.CompressedInputStream if mode == "rb" else pa.CompressedOutputStream)(file, "zstd"),
+}
+_NOT_DATA = re.compile(r"\.|~\$|__MACOSX$|_SUCCESS$|(readme|licen[cs]e)(\.|$)|thumbs\.db$|desktop\.ini$", re.IGNORECASE)
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1a]")
+
+
+class EncodingError(InputError):
+    """The bytes of a file are not text in the encoding that it was read with."""
+
+
+def plain_name(path: Path) -> str:
+    """The name in lower case, less any suffix of compression."""
+    return (path.stem if path.suffix.lower() in COMPRESSIONS else path.name).lower()
+
+
+def format_suffix(path: Path) -> str:
+    """`.csv` for `Train.CSV.gz`."""
+    return Path(plain_name(path)).suffix
+
+
+def is_saved_dataset(path: Path) -> bool:
+    """Whether `save_to_disk` wrote this folder."""
+    return (path / "dataset_dict.json").is_file() or all(
+        (path / name).is_file() for name in ("state.json", "dataset_info.json")
+    )
+
+
+def matching_paths(name: str) -> list[Path]:
+    """What a name or a glob stands for. A name that exists is no glob, whatever brackets it has."""
+    path = Path(name).expanduser()
+    if path.exists():
+        return [path]
+    return sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207 (Path.glob takes no absolute pattern)
+
+
+def data_files(path: Path) -> list[Path]:
+    """A file or a saved data set itself; for any other folder, those below it in order of name."""
+    if not path.is_dir() or is_saved_dataset(path):
+        return [path]
+    with reading(path):
+        children = sorted(child for child in path.iterdir() if not _NOT_DATA.match(child.name))
+    return [file for child in children for file in data_files(child)]
+
+
+@contextmanager
+def reading(path: Path, *faults: type[Exception]) -> Iterator[None]:
+    """Reports a file that is locked or damaged as a mistake in the input."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, EOFError, lzma.LZMAError, zlib.error, *faults) as error:
+        raise InputError(
+            f"{path} cannot be read ({error}). Check that it is whole, readable, and in the format that its name says."
+        ) from error
+
+
+def _byte_blocks(path: Path) -> Iterator[bytes]:
+    decompress = COMPRESSIONS.get(path.suffix.lower())
+    with reading(path), path.open("rb") as file:
+        yield from iter(partial((decompress(file, "rb") if decompress else file).read, BLOCK_BYTES), b"")
+
+
+def text_blocks(path: Path, encoding: str | None) -> Iterator[str]:
+    """The text of a file in pieces, with every line end as `\\n`."""
+    blocks = _byte_blocks(path)
+    first = next(blocks, b"")
+    encoding = encoding or ("utf-16" if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8")
+    start = first[:8192].decode(encoding, "replace")
+    if len(_CONTROL_CHARACTER.findall(start)) > 2 + len(start) / 50:
+        raise InputError(
+            f"{path} is a binary file, not {encoding} text. Unpack it, or save it as text, CSV, JSON Lines, Parquet "
+            "or .xlsx under a name that says so. If it is text, name its encoding with --encoding (such as utf-16-le)."
+        )
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+    line = 1
+    try:
+        for block in chain([first], blocks, [b""]):
+            text = decoder.decode(block, final=not block)
+            line += text.count("\n")
+            yield text
+    except UnicodeError as error:
+        if isinstance(error, UnicodeDecodeError):
+            line += error.object[: error.start].count(b"\n")
+        raise EncodingError(
+            f"{path}, line {line}: this is not {encoding} text. Name the file's encoding with --encoding "
+            "(Excel on Western Windows saves cp1252), or save it as UTF-8."
+        ) from error
+
+
+def line_blocks(path: Path, encoding: str | None) -> Iterator[list[str]]:
+    """The lines of a file in lists, without line ends or byte-order marks. U+0085 and U+2028 end no line."""
+    count, unfinished = 0, ""
+    for text in text_blocks(path, encoding):
+        # Files that were joined with `cat` have a byte-order mark each.
+        lines = (unfinished + text).removeprefix("\ufeff").replace("\n\ufeff", "\n").split("\n")
+        if len(lines[0]) > MAX_CHARACTERS:
+            raise too_long(path, count + 1)
+        unfinished = lines.pop()
+        count += len(lines)
+        yield lines
+    if unfinished:
+        yield [unfinished]
+
+
+def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
+    return chain.from_iterable(line_blocks(path, encoding))
+
+
+def too_long(path: Path, row: int) -> InputError:
+    return InputError(f"{path}, row {row}: one line or cell has over {MAX_CHARACTERS:,} characters. Split it.")
