@@ -51,6 +51,8 @@ class BertHFModel(BertHFPreTrainedModel):
         super().__init__(config)
         if config.backbone is not None:
             self.backbone = AutoModel.from_config(AutoConfig.for_model(**config.backbone))
+            if getattr(self.backbone, "pooler", None) is not None:
+                self.backbone.pooler = nn.Identity()  # never read: its weights would get no gradient
         else:
             self.embeddings = Embeddings(config)
             self.layers = nn.ModuleList(Block(config, index) for index in range(config.num_hidden_layers))

@@ -1,0 +1,182 @@
+"""Opens our own checkpoints and the Hub's encoders as our models. No repo's model code is ever run."""
+
+import json
+import logging
+import pickle
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+from transformers import AutoConfig, AutoModel, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.modeling_utils import load_state_dict
+from transformers.utils import cached_file
+from transformers.utils import logging as transformers_logging
+
+from bert_hf.errors import InputError
+from bert_hf.hub.configs import checked_config, our_config, read_config
+from bert_hf.hub.families import FAMILIES
+from bert_hf.model import BertHFConfig, BertHFForMaskedLM, BertHFForSequenceClassification, BertHFModel
+
+logger = logging.getLogger(__name__)
+Model = TypeVar("Model", bound=PreTrainedModel)
+
+_TOKEN_EMBEDDINGS = "encoder.embeddings.tokens.weight"
+_HEADS = ("mlm.", "nsp.", "classifier.")
+_CLASSIFIER_FIELDS = {
+    "id2label", "label2id", "problem_type", "pooling", "classifier_dropout", "max_seq_length", "truncation",
+    "text_columns", "label_column", "keep_labels_apart",
+}  # fmt: skip
+
+
+def load_config(name: str | Path) -> BertHFConfig:
+    """Our config for a folder or a Hub model, without its weights. `max_position_embeddings` is the usable length."""
+    return our_config(name, read_config(name))
+
+
+def is_classifier(config: BertHFConfig) -> bool:
+    return BertHFForSequenceClassification.__name__ in (config.architectures or ())
+
+
+def load_model(model_class: type[Model], name: str | Path, new_head: bool = True, **config_changes: Any) -> Model:
+    """The model in fp32 on the CPU, in evaluation mode. Every encoder weight comes from the checkpoint.
+
+    With `new_head`, a classifier gets a fresh head, and a pretraining model gets the heads that the checkpoint lacks.
+    Without it, a missing head is an error.
+    """
+    saved = read_config(name)
+    source = our_config(name, saved)
+    classifies = issubclass(model_class, BertHFForSequenceClassification)
+    if classifies and not new_head and not is_classifier(source):
+        raise InputError(f"{name} is not a classifier trained by bert-hf. Train one from it with `bert-hf classify`.")
+    if source.backbone is not None and issubclass(model_class, BertHFForMaskedLM):
+        raise InputError(
+            f"{name} ({source.backbone['model_type']}) serves for classification only, without --adapt_epochs. "
+            "Masked-token training takes our own models, BERT, RoBERTa, XLM-RoBERTa, DistilBERT and ModernBERT."
+        )
+    stale = {"architectures", "dtype"} | (set() if classifies and not new_head else _CLASSIFIER_FIELDS)
+    kept = {key: value for key, value in source.to_diff_dict().items() if key not in stale}
+    config = checked_config(name, kept | config_changes)
+
+    weights = _our_weights(name, saved["model_type"], source)
+    if new_head:
+        weights = {key: tensor for key, tensor in weights.items() if not key.startswith("classifier.")}
+    if issubclass(model_class, BertHFModel):
+        weights = {key.removeprefix("encoder."): tensor for key, tensor in weights.items()}
+    model, report = from_weights(model_class, config, weights)
+
+    missing = report["missing_keys"]
+    _require_none(name, "lacks", [key for key in missing if not (new_head and key.startswith(_HEADS))])
+    _require_none(name, "has other shapes than its config gives for", [key for key, *_ in report["mismatched_keys"]])
+    _require_none(name, "has no place in its config for", report["unexpected_keys"])
+    for head, key in (("masked-token", "mlm.dense.weight"), ("next-sentence", "nsp.classifier.weight")):
+        if key in missing:
+            logger.info("%s has no %s head, so that head starts from random weights.", name, head)
+    return model
+
+
+def from_weights(model_class: type[Model], config: Any, weights: dict[str, Tensor]) -> tuple[Model, dict[str, Any]]:
+    """A model that owns copies of `weights`, and transformers' report on them. Only missing weights are drawn."""
+    # A checkpoint's tensors are views of its mapped file, and would change or vanish if that were written again.
+    copies = {
+        key: tensor.to(torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True)
+        for key, tensor in weights.items()
+    }
+    with quiet_transformers():
+        return model_class.from_pretrained(
+            None,
+            config=config,
+            state_dict=copies,
+            dtype=torch.float32,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+
+
+def load_tokenizer(name: str | Path, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
+    own_code = f"The tokenizer of {name} needs its repo's own code. Read that code, then pass --trust_remote_code."
+    try:
+        with quiet_transformers():
+            tokenizer = AutoTokenizer.from_pretrained(str(name), trust_remote_code=bool(trust_remote_code))
+    except Exception as error:  # the tokenizers library raises plain Exception
+        if "trust_remote_code" in str(error):
+            raise InputError(own_code) from error
+        raise InputError(
+            f"Cannot load a tokenizer from {name}. Give a folder or a Hub model that has one. "
+            f"({str(error).strip().partition(chr(10))[0]})"
+        ) from error
+    # In both cases transformers quietly returns another tokenizer than the one that the model was trained with.
+    if tokenizer.init_kwargs.get("auto_map") and not trust_remote_code:
+        raise InputError(own_code)
+    if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
+        raise InputError(f"{name} has no tokenizer files. Save the model's tokenizer there with save_pretrained.")
+    return tokenizer
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Without its load reports and progress bars: the callers check what those would say."""
+    verbosity = transformers_logging.get_verbosity()
+    transformers_logging.set_verbosity_error()
+    hook = transformers_logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **{**kwargs, "disable": True}))
+    try:
+        yield
+    finally:
+        transformers_logging.set_tqdm_hook(hook)
+        transformers_logging.set_verbosity(verbosity)
+
+
+def _require_none(name: str | Path, fault: str, keys: Collection[str]) -> None:
+    if keys:
+        raise InputError(
+            f"{name} {fault} {len(keys)} weight(s), such as {min(keys)}. "
+            "Use a whole checkpoint of this kind of model, with its own config."
+        )
+
+
+def _our_weights(name: str | Path, model_type: str, config: BertHFConfig) -> dict[str, Tensor]:
+    """The checkpoint's tensors under the names that they have in our models with a head."""
+    try:
+        if model_type == BertHFConfig.model_type:
+            weights = _read_weights(name)
+            bare = not any(key.startswith("encoder.") for key in weights)
+            weights = {f"encoder.{key}": tensor for key, tensor in weights.items()} if bare else weights
+        elif config.backbone is None:
+            weights = FAMILIES[model_type].our_weights(_read_weights(name), config)
+        else:
+            weights = _backbone_weights(name, config.backbone)
+    except (OSError, RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
+        raise InputError(f"Cannot read the weights of {name}. Copy or download them again. ({error})") from error
+    if config.tie_word_embeddings and "mlm.decoder.weight" in weights:
+        weights.setdefault(_TOKEN_EMBEDDINGS, weights.pop("mlm.decoder.weight"))
+    return weights
+
+
+def _read_weights(name: str | Path) -> dict[str, Tensor]:
+    for filename in ("model.safetensors", "pytorch_model.bin"):
+        if path := cached_file(str(name), filename, _raise_exceptions_for_missing_entries=False):
+            return load_state_dict(path)
+        if path := cached_file(str(name), f"{filename}.index.json", _raise_exceptions_for_missing_entries=False):
+            shards = set(json.loads(Path(path).read_bytes())["weight_map"].values())
+            return {k: v for shard in shards for k, v in load_state_dict(cached_file(str(name), shard)).items()}
+    raise InputError(f"{name} has neither model.safetensors nor pytorch_model.bin. Give a trained PyTorch model.")
+
+
+def _backbone_weights(name: str | Path, fields: dict[str, Any]) -> dict[str, Tensor]:
+    """Read by the stock class, which knows the older names of its own weights."""
+    with quiet_transformers(), torch.random.fork_rng(devices=[]):
+        backbone, report = AutoModel.from_pretrained(
+            str(name),
+            config=AutoConfig.for_model(**fields),
+            trust_remote_code=False,
+            dtype=torch.float32,
+            output_loading_info=True,
+        )
+    return {
+        f"encoder.backbone.{key}": tensor
+        for key, tensor in backbone.state_dict().items()
+        if key not in report["missing_keys"] and not key.startswith("pooler.")
+    }
