@@ -31,7 +31,7 @@ def read_config(name: str | Path) -> dict[str, Any]:
             raise InputError(f"Cannot read the model in {name}: {error}") from error
         raise InputError(
             f"{name} is neither a folder nor a Hub model within reach. Check the spelling and the connection, and "
-            f"for a private model run `hf auth login`. ({str(error).splitlines()[0]})"
+            f"for a private model run `hf auth login`. ({first_line(error)})"
         ) from error
     if "model_type" not in fields:
         raise InputError(f"{name} has no config.json with a model_type. Give the folder of a saved model.")
@@ -68,6 +68,10 @@ def _encoder_fields(fields: dict[str, Any]) -> dict[str, Any]:
 
 def looks_like_path(value: Any) -> bool:
     return isinstance(value, Path) or isinstance(value, str) and ("/" in value or "\\" in value)
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def _refuse_unusable(name: str | Path, saved: dict[str, Any]) -> None:

@@ -16,10 +16,12 @@ from transformers.modeling_utils import load_state_dict
 from transformers.utils import cached_file
 from transformers.utils import logging as transformers_logging
 
+import bert_hf.model
 from bert_hf.errors import InputError
-from bert_hf.hub.configs import checked_config, our_config, read_config
+from bert_hf.hub.configs import checked_config, first_line, our_config, read_config
 from bert_hf.hub.families import FAMILIES
 from bert_hf.model import BertHFConfig, BertHFForMaskedLM, BertHFForSequenceClassification, BertHFModel
+from bert_hf.model.configuration_bert_hf import AUTO_CLASSES
 
 logger = logging.getLogger(__name__)
 Model = TypeVar("Model", bound=PreTrainedModel)
@@ -78,6 +80,14 @@ def load_model(model_class: type[Model], name: str | Path, new_head: bool = True
     return model
 
 
+def load_trained(name: str | Path) -> PreTrainedModel:
+    """One of our own models, in the class that it was saved from."""
+    [architecture, *_] = read_config(name).get("architectures") or ["model of unknown class"]
+    if architecture not in AUTO_CLASSES.values():
+        raise InputError(f"{name} holds a {architecture}. Give a model that `bert-hf pretrain` or `classify` wrote.")
+    return load_model(getattr(bert_hf.model, architecture), name, new_head=False)
+
+
 def from_weights(model_class: type[Model], config: Any, weights: dict[str, Tensor]) -> tuple[Model, dict[str, Any]]:
     """A model that owns copies of `weights`, and transformers' report on them. Only missing weights are drawn."""
     # A checkpoint's tensors are views of its mapped file, and would change or vanish if that were written again.
@@ -105,8 +115,7 @@ def load_tokenizer(name: str | Path, trust_remote_code: bool = False) -> PreTrai
         if "trust_remote_code" in str(error):
             raise InputError(own_code) from error
         raise InputError(
-            f"Cannot load a tokenizer from {name}. Give a folder or a Hub model that has one. "
-            f"({str(error).strip().partition(chr(10))[0]})"
+            f"Cannot load a tokenizer from {name}. Give a folder or a Hub model that has one. ({first_line(error)})"
         ) from error
     # In both cases transformers quietly returns another tokenizer than the one that the model was trained with.
     if tokenizer.init_kwargs.get("auto_map") and not trust_remote_code:

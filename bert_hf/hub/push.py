@@ -12,6 +12,7 @@ from huggingface_hub.hf_api import RepoSibling
 import bert_hf.model
 from bert_hf.errors import InputError
 from bert_hf.hub.card import CARD, PLOTS, for_repo
+from bert_hf.hub.configs import first_line
 
 _WEIGHTS = ("model.safetensors", "model-?????-of-?????.safetensors", "model.onnx", "model.onnx.data")
 _CODE = tuple(path.name for path in Path(bert_hf.model.__file__).parent.glob("[!_]*.py"))
@@ -167,4 +168,4 @@ def _matches(name: str, patterns: tuple[str, ...]) -> bool:
 
 
 def _reason(error: Exception) -> str:
-    return getattr(error, "server_message", None) or str(error).strip().partition("\n")[0] or type(error).__name__
+    return getattr(error, "server_message", None) or first_line(error)
