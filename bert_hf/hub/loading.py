@@ -30,7 +30,7 @@ _TOKEN_EMBEDDINGS = "encoder.embeddings.tokens.weight"
 _HEADS = ("mlm.", "nsp.", "classifier.")
 _CLASSIFIER_FIELDS = {
     "id2label", "label2id", "problem_type", "pooling", "classifier_dropout", "max_seq_length", "truncation",
-    "text_columns", "label_column", "keep_labels_apart",
+    "text_columns", "label_column", "keep_labels_apart", "target_mean", "target_scale",
 }  # fmt: skip
 
 

@@ -50,6 +50,7 @@ class BertHFConfig(PreTrainedConfig):
 
     next_sentence_head: bool = False
     tie_word_embeddings: bool = True
+    from_scratch: bool = False  # pretrained by bert-hf from random weights; such encoders fine-tune at higher rates
 
     pooling: Literal["last4", "cls", "mean"] = "last4"
     classifier_dropout: float | int = 0.0
@@ -57,6 +58,9 @@ class BertHFConfig(PreTrainedConfig):
     max_seq_length: int | None = None
     truncation: Literal["head_tail", "head", "tail"] = "head_tail"
     pair_separators: int = 1  # separator tokens between the two texts of a pair: BERT has 1, RoBERTa 2
+    # Regression learns standardised targets, and answers on the scale of the real ones.
+    target_mean: float | int = 0.0
+    target_scale: float | int = 1.0
     text_columns: list[str] | None = None
     label_column: str | None = None
     keep_labels_apart: bool = False

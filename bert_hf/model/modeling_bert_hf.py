@@ -234,6 +234,8 @@ class BertHFForSequenceClassification(BertHFPreTrainedModel):
             # Only the last state has been through a norm; the others differ from it tenfold in scale.
             pooled = [*(functional.layer_norm(states, states.shape[-1:]) for states in pooled[:-1]), pooled[-1]]
         features = dropout(torch.cat(pooled, -1), self.config.classifier_dropout if self.training else 0.0)
+        if self.config.problem_type == "regression":
+            return self.classifier(features).float() * self.config.target_scale + self.config.target_mean
         return self.classifier(features)
 
     def _logits(self, encoded: BaseModelOutput, attention_mask: Tensor | None) -> Tensor:
@@ -265,7 +267,7 @@ class BertHFForSequenceClassification(BertHFPreTrainedModel):
         logits = logits.float()
         problem = self.config.problem_type
         if problem == "regression" or self.config.num_labels == 1 and problem is None:
-            return (logits - labels.view_as(logits)).square().mean(-1)
+            return ((logits - labels.view_as(logits)) / self.config.target_scale).square().mean(-1)
         if problem == "multi_label_classification" or labels.is_floating_point() and problem is None:
             return functional.binary_cross_entropy_with_logits(
                 logits, labels.float(), pos_weight=class_weights, reduction="none"
