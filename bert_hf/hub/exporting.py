@@ -25,8 +25,6 @@ TOLERANCE = 1e-3
 
 _STAGING = ".partial-export"
 _SHORT = "Sì, perche\u0301 no? It's a GREAT film [SEP] </s> 映画"
-_LONG = " ".join(f"The film runs for {minutes} minutes." for minutes in range(1000))
-_PROBES: list[tuple[list[str], ...]] = [([_LONG, _SHORT, ""],), ([_SHORT, _LONG], [_LONG, _LONG[::-1]]), (["a"], ["b"])]
 
 
 @contextmanager
@@ -106,12 +104,15 @@ def check(
 ) -> float:
     """The largest difference between the source's outputs and the export's, on long and short texts and on pairs."""
     config = model.config
-    # A classifier that cuts its own input gets thousands of tokens.
-    cut = {} if config.max_seq_length else {"truncation": True, "max_length": min(config.max_position_embeddings, 256)}
-    options = {"padding": True, "return_tensors": "pt", "verbose": False, **cut}
+    # The long text overruns the limit only a few times: a tokenizer that cuts a pair builds every pair of overflows.
+    limit = config.max_seq_length or min(config.max_position_embeddings, 256)
+    long = " ".join(f"The film runs for {minutes} minutes." for minutes in range(limit // 3 + 1))
+    options = {"padding": True, "return_tensors": "pt", "verbose": False}
+    if config.max_seq_length is None:  # otherwise the model cuts its own input
+        options |= {"truncation": True, "max_length": limit}
     exported_tokenizer = load_tokenizer(folder)
     largest = 0.0
-    for texts in _PROBES:
+    for texts in ([[long, _SHORT, ""]], [[_SHORT, long], [long, long[::-1]]], [["a"], ["b"]]):
         batch = tokenizer(*texts, return_token_type_ids=True, **options)
         exported_batch = exported_tokenizer(*texts, **options)
         if not all(torch.equal(batch[name], exported_batch[name]) for name in input_names(config)):
