@@ -18,6 +18,7 @@ REGRESSION = "regression"
 Cell = tuple[str, ...]  # the labels of one row, as written
 
 _PLAIN_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)")
+_HALF_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 _MOST_FRACTIONAL_CLASSES = 20  # half stars and codes such as 1.10 are classes; more of them are measurements
 
 
@@ -75,7 +76,8 @@ class Labels:
             name = commonest if keep_apart else commonest.strip()
             labels.names.append(name)
             labels.merges += [
-                f"The label {spelling!r} ({count:,} rows) is read as {name!r}; --keep_labels_apart prevents this."
+                f"The label {spelling!r} ({count:,} row{'s' * (count > 1)}) is read as {name!r}; "
+                "--keep_labels_apart prevents this."
                 for spelling, count in counts.items()
                 if len(counts) > 1 and spelling != name
             ]
@@ -118,10 +120,11 @@ class Labels:
         return classes
 
     def _key(self, spelling: str) -> str:
-        """Equal for the spellings of one class: those that differ by case or spaces, or as 1 and 1.0 do."""
+        """Equal for the spellings of one class: they differ by case, width, spaces or a full stop, or as 1 and 1.0."""
         if self.keep_apart:
             return spelling
-        return re.sub(r"^([+-]?\d+)\.0+$", r"\1", " ".join(spelling.lower().split()))
+        text = " ".join(spelling.translate(_HALF_WIDTH).lower().split())
+        return re.sub(r"^([+-]?\d+)\.0+$|(?<=\w)\.$", r"\1", text)
 
     def _split(self, column: LabelColumn) -> dict[Cell, Cell]:
         """The labels in each cell."""

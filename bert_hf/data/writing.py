@@ -25,7 +25,8 @@ Batches = Iterable[dict[str, list[Any]]]
 
 _SHEET_ROWS = 1_048_576
 _SHEET_CELL_CHARACTERS = 32_767
-_FORMULA = re.compile(r"\s*(=|[-+@].*?\w)", re.DOTALL)  # labels such as `+` and `--` are none
+# What a spreadsheet would work out. Labels such as -1, -0.5, +ve and -- are let through: they can do nothing.
+_FORMULA = re.compile(rf"\s*(=|@|(?!({NUMBER.pattern}|[-+]+\w*)\s*$)[-+])")
 _NOT_XML = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]")
 
 
@@ -69,7 +70,7 @@ def _refuse_inputs(path: Path, inputs: Sequence[str]) -> None:
     if not path.is_file():
         raise InputError(f"{path} is not a file. Choose another --output_file.")
     files = (file for name in inputs for match in matching_paths(name) for file in data_files(match))
-    if any(file.exists() and path.samefile(file) for file in files):
+    if any(file.exists() and (path.samefile(file) or file.resolve() in path.resolve().parents) for file in files):
         raise InputError(f"{path} is also the input, which is never overwritten. Choose another --output_file.")
 
 
@@ -105,8 +106,7 @@ def _as_text(cell: Any) -> str | None:
 def _write_delimited(file: BinaryIO, batches: Batches, delimiter: str) -> None:
     def guarded(cell: Any) -> str | None:
         """A leading apostrophe keeps a spreadsheet from running a text as a formula."""
-        is_formula = isinstance(cell, str) and _FORMULA.match(cell) and not NUMBER.fullmatch(cell.strip())
-        return f"'{cell}" if is_formula else _as_text(cell)
+        return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else _as_text(cell)
 
     text = io.TextIOWrapper(file, encoding="utf-8", newline="")
     try:

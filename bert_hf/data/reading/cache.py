@@ -11,8 +11,9 @@ import xxhash
 
 from bert_hf.data.reading.files import BLOCK_BYTES, format_suffix, reading
 from bert_hf.data.reading.source import Source, cornell_copies
+from bert_hf.errors import InputError
 
-_VERSION = 1  # raise it whenever the same files would be read differently
+_VERSION = 2  # raise it whenever the same files would be read differently
 
 
 class Reader(Protocol):
@@ -30,7 +31,10 @@ def cached(source: Source, options: list[Any], make_reader: Callable[[], Reader]
     from filelock import FileLock
 
     folder = Path(datasets.config.HF_DATASETS_CACHE, "bert_hf", _key(source, options))
-    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"The cache cannot be written ({error}). Set HF_DATASETS_CACHE to another folder.") from error
     rows, details = folder / "rows.arrow", folder / "details.json"
     with FileLock(folder / "lock"):
         if not (rows.exists() and details.exists()):

@@ -6,6 +6,7 @@ from bert_hf.data.reading.cells import NUMBER, cell_list, cell_text
 from bert_hf.data.reading.names import (
     LABEL_NAMES,
     PAIR_NAMES,
+    SCORE_NAMES,
     TEXT_NAMES,
     is_identifier,
     is_named,
@@ -53,18 +54,11 @@ def find_text_columns(
 
 def find_label_column(table: Table, name: str | None, text_columns: Sequence[str]) -> str:
     part = table.parts[0]
-    if not name:
-        others = [column for column in part.columns if column not in text_columns and not is_identifier(column)]
-        found = (
-            [column for column in others if name_key(column) in ("label", "labels")]
-            or [column for column in others if is_named(column, LABEL_NAMES)]
-            or [column for column in others if any(map(cell_text, part.sample[column]))]
-        )
-        if len(found) != 1 or is_named(found[0], TEXT_NAMES):
-            cause = f"several columns may hold the labels, {found}" if found[1:] else "no column of labels was found"
-            raise NoLabelColumn(f"{part.name}: {cause}. Its columns are {part.columns}: choose with {LABEL_FLAG}.")
-        name = found[0]
+    name = name or _likely_label(part, text_columns)
     [column] = _present(table, [name], LABEL_FLAG)
+    items = (item for cell in part.sample[column] for item in cell_list(cell) or [cell])
+    if any(isinstance(item, dict | bytes) for item in items):
+        raise InputError(f"{part.name}: the column {column!r} holds objects, not labels. Choose with {LABEL_FLAG}.")
     if column in text_columns:
         raise InputError(f"{part.name}: {column!r} cannot be both text and label. Change {TEXT_FLAG} or {LABEL_FLAG}.")
     return column
@@ -73,6 +67,29 @@ def find_label_column(table: Table, name: str | None, text_columns: Sequence[str
 def _present(table: Table, names: Sequence[str], flag: str) -> list[str]:
     """The names as the first file spells them, once every file is known to have them."""
     return [[part.columns[part.position(name, flag)] for name in names] for part in table.parts][0]
+
+
+def _likely_label(part: Part, text_columns: Sequence[str]) -> str:
+    columns = [column for column in part.columns if column not in text_columns]
+    hints = LABEL_NAMES | SCORE_NAMES
+    hinted = [column for column in columns if any(is_named(word, hints) for word in name_words(column))]
+    if exact := [column for column in columns if name_key(column) in ("label", "labels")]:
+        found = exact
+    elif any(is_named(column, LABEL_NAMES) for column in columns):
+        found = hinted
+    else:
+        found = [column for column in columns if column in hinted or _may_be_labels(part, column)]
+    if len(found) != 1:
+        cause = f"several columns may hold the labels, {found}" if found else "no column of labels was found"
+        raise NoLabelColumn(f"{part.name}: {cause}. Its columns are {part.columns}: choose with {LABEL_FLAG}.")
+    return found[0]
+
+
+def _may_be_labels(part: Part, column: str) -> bool:
+    """Not if it is empty, or differs in nearly every row as addresses and dates do."""
+    cells = part.sample[column]
+    is_varied = len(_distinct_texts(part, column)) > max(20, 0.8 * len(cells))
+    return any(map(cell_text, cells)) and not (is_varied or is_identifier(column) or is_named(column, TEXT_NAMES))
 
 
 def _likely_texts(part: Part, count: int | None, label_column: str | None) -> list[str]:
@@ -89,10 +106,10 @@ def _likely_texts(part: Part, count: int | None, label_column: str | None) -> li
         return pairs[0]
     prose = [column for column in worded if _is_prose(texts[column])]
     # A name such as `title` is no proof where another column has more to say.
-    named = [column for column in worded if is_named(column, TEXT_NAMES)]
+    named = [column for column in columns if is_named(column, TEXT_NAMES)]
     if any(size[column] > max((size[name] for name in named), default=0) for column in prose):
-        named = [column for column in worded if column in named or column in prose]
-    found = [column for column in columns if name_key(column) == "text" and count != 2] or named or worded or columns
+        named = [column for column in columns if column in named or column in prose]
+    found = [column for column in columns if name_key(column) == "text" and count != 2] or named or worded
     if len(found) != (count or 1):
         cause = f"several columns may hold the text, {found}" if found[1:] else "too few columns of text were found"
         raise InputError(f"{part.name}: {cause}. Its columns are {part.columns}: choose with {TEXT_FLAG}.")

@@ -13,7 +13,7 @@ from bert_hf.data.reading.cache import cached
 from bert_hf.data.reading.cells import cell_text
 from bert_hf.data.reading.columns import find_text_columns
 from bert_hf.data.reading.cornell import SEPARATOR, cornell_rows
-from bert_hf.data.reading.files import line_blocks, read_lines
+from bert_hf.data.reading.files import first_line, line_blocks, read_lines
 from bert_hf.data.reading.part import by_column
 from bert_hf.data.reading.source import CORNELL_FILES, Source, cornell_copies
 from bert_hf.data.reading.tables import Table, is_plain_text, open_part
@@ -83,7 +83,7 @@ class CorpusReader:
 
 def _text_batches(path: Path, encoding: str | None) -> Iterator[dict[str, list[Any]]]:
     """Works on a block of lines at a time: a corpus may have hundreds of millions."""
-    if SEPARATOR in next(read_lines(path, encoding or "iso-8859-1"), ""):
+    if SEPARATOR in first_line(path):
         raise InputError(
             f"{path} is one file of the Cornell corpus. Give the folder with {' and '.join(CORNELL_FILES)}."
         )

@@ -2,12 +2,14 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
 from pathlib import Path
 
 from bert_hf.data.reading.files import MAX_CHARACTERS, format_suffix, read_lines
-from bert_hf.data.reading.part import Row
+from bert_hf.data.reading.header import MAX_TITLE_ROWS
+from bert_hf.data.reading.names import is_usual_name
+from bert_hf.data.reading.part import Row, batched
 from bert_hf.errors import InputError
 
 DELIMITERS = "\t;,|"
@@ -16,7 +18,7 @@ DELIMITERS = "\t;,|"
 def delimited_rows(path: Path, encoding: str | None) -> Callable[[], Iterator[Row]]:
     """Every row, those above the header too, numbered by the line on which it starts."""
     csv.field_size_limit(MAX_CHARACTERS)
-    start = [line[:2000] for line in islice(read_lines(path, encoding), 50)]
+    start = [line for (line,) in next(batched(zip(read_lines(path, encoding), strict=True)), [])]
     delimiter = _find_delimiter(start, "\t" if format_suffix(path) == ".tsv" else ",")
     plain_quotes = delimiter == "\t" and _quotes_are_text(read_lines(path, encoding))
     spaced = delimiter != "\t" and f"{delimiter} " in next((line for line in start if delimiter in line), "")
@@ -44,12 +46,30 @@ def delimited_rows(path: Path, encoding: str | None) -> Callable[[], Iterator[Ro
 
 
 def _find_delimiter(lines: list[str], default: str) -> str:
-    from clevercsv import Detector
+    """The one that gives the most rows one width. Sniffers favour wide rows, and so fall for the commas of prose."""
 
-    if lines and (declared := re.match(r'"?sep=(.)', lines[0])):
-        return declared[1]
-    dialect = Detector().detect("\n".join(lines), delimiters=DELIMITERS)
-    return dialect.delimiter if dialect and dialect.delimiter else default
+    def agreement(delimiter: str) -> float:
+        rows = csv.reader(
+            lines,
+            delimiter=delimiter,
+            quoting=csv.QUOTE_NONE if delimiter == "\t" and _quotes_are_text(lines) else csv.QUOTE_MINIMAL,
+            skipinitialspace=delimiter != "\t",
+        )
+        widths = Counter(len(cells) for cells in rows if cells)
+        return max((count / widths.total() for width, count in widths.items() if width > 1), default=0)
+
+    for line in lines[:MAX_TITLE_ROWS]:
+        if declared := re.fullmatch(r'"?sep=([^"])"?', line):  # Excel's convention
+            return declared[1]
+        if delimiter := header_delimiter(line):
+            return delimiter
+    best = max(DELIMITERS, key=agreement)
+    return best if agreement(best) >= 0.5 else default
+
+
+def header_delimiter(line: str) -> str | None:
+    """The delimiter of a line that is plainly a header, such as `id;text;label`."""
+    return next((mark for mark in DELIMITERS if sum(map(is_usual_name, line[:1000].split(mark))) > 1), None)
 
 
 def _quotes_are_text(lines: Iterable[str]) -> bool:

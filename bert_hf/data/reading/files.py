@@ -23,7 +23,7 @@ MAX_CHARACTERS = 32_000_000  # in one line, cell or JSON record: ten times War a
 BLOCK_BYTES = 1 << 20
 
 # Each wraps an open binary file, given "rb" or "wb".
-COMPRESSIONS: dict[str, Callable[[Any, str], Any]] = {
+COMPRESSIONS: dict[str, Callable[..., Any]] = {
     ".gz": lambda file, mode: gzip.GzipFile("", mode, fileobj=file),
     ".bz2": bz2.BZ2File,
     ".xz": lzma.LZMAFile,
@@ -74,11 +74,12 @@ def data_files(path: Path) -> list[Path]:
 @contextmanager
 def reading(path: Path, *faults: type[Exception]) -> Iterator[None]:
     """Reports a file that is locked or damaged as a mistake in the input."""
+    faults = (OSError, EOFError, lzma.LZMAError, zlib.error, *faults)
     try:
         yield
     except InputError:
         raise
-    except (OSError, EOFError, lzma.LZMAError, zlib.error, *faults) as error:
+    except faults as error:
         raise InputError(
             f"{path} cannot be read ({error}). Check that it is whole, readable, and in the format that its name says."
         ) from error
@@ -88,6 +89,12 @@ def _byte_blocks(path: Path) -> Iterator[bytes]:
     decompress = COMPRESSIONS.get(path.suffix.lower())
     with reading(path), path.open("rb") as file:
         yield from iter(partial((decompress(file, "rb") if decompress else file).read, BLOCK_BYTES), b"")
+
+
+def first_line(path: Path) -> str:
+    """The ASCII characters of the first line, which are the same in any encoding."""
+    start = next(_byte_blocks(path), b"")[:1000].decode("ascii", "ignore").replace("\0", "")
+    return re.split("[\r\n]", start)[0]
 
 
 def text_blocks(path: Path, encoding: str | None) -> Iterator[str]:

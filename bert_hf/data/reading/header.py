@@ -6,12 +6,11 @@ from itertools import islice
 from typing import Any
 
 from bert_hf.data.reading.cells import NUMBER, cell_text
-from bert_hf.data.reading.names import LABEL_NAMES, TEXT_NAMES, distinct_names, is_named, name_key
+from bert_hf.data.reading.names import distinct_names, is_usual_name, name_key
 from bert_hf.data.reading.part import Part, Row
 from bert_hf.errors import InputError
 
-_MAX_TITLE_ROWS = 10
-_KNOWN_NAMES = TEXT_NAMES | LABEL_NAMES | {"id"}
+MAX_TITLE_ROWS = 10
 
 
 def headed_part(
@@ -24,7 +23,8 @@ def headed_part(
         raise InputError(f"{name} is empty. Check that it was saved whole.")
     if column_names:
         header = list(column_names)
-        header_number = top[0][0] if _same_names(top[0][1], header) else 0
+        number, first = top[0]
+        header_number = number if _same_names(first, header) or sum(map(is_usual_name, first)) > 1 else 0
     else:
         header_number, header = _find_header(name, top, {name_key(name) for name in expected})
     width = len(header)
@@ -64,7 +64,7 @@ def _same_names(cells: Sequence[Any], header: Sequence[str]) -> bool:
 
 def _find_header(name: str, top: list[tuple[int, list[str]]], expected: set[str]) -> tuple[int, list[str]]:
     def known(cells: list[str]) -> int:
-        return sum(name_key(cell) in expected or is_named(cell, _KNOWN_NAMES) for cell in cells)
+        return sum(name_key(cell) in expected or is_usual_name(cell) for cell in cells)
 
     # A title fills fewer columns than the rows do. The first column does not count: an index has no heading.
     uses = Counter(position for _, cells in top for position, cell in enumerate(cells) if cell and position)
@@ -73,7 +73,7 @@ def _find_header(name: str, top: list[tuple[int, list[str]]], expected: set[str]
     def spans_table(cells: list[str]) -> bool:
         return usual <= {position for position, cell in enumerate(cells) if cell}
 
-    starts = [cells for _, cells in top[: _MAX_TITLE_ROWS + 1]]
+    starts = [cells for _, cells in top[: MAX_TITLE_ROWS + 1]]
     index = next(
         (
             index
@@ -82,7 +82,7 @@ def _find_header(name: str, top: list[tuple[int, list[str]]], expected: set[str]
         ),
         0,
     )
-    if not known(starts[index]):  # details of an export may be as wide as a narrow table
+    if known(starts[index]) < 2:  # details of an export may be as wide as a narrow table
         index = next((index for index, cells in enumerate(starts) if known(cells) > 1), index)
     number, header = top[index]
     below = [cells for _, cells in top[index + 1 :] if cells != header]
@@ -91,7 +91,8 @@ def _find_header(name: str, top: list[tuple[int, list[str]]], expected: set[str]
     if not is_certain and (repeats or (not known(header) and _reads_as_data(header))):
         raise InputError(
             f"{name}, row {number}: {[cell[:40] for cell in header]} looks like data, so the file seems to have no "
-            "header. Add one, or name the columns in order with --column_names (such as --column_names text label)."
+            "header. Add one, or name the columns in order with --column_names (such as --column_names text label). "
+            "If this is the header, name its column of text with --text_column_names."
         )
     return number, header
 

@@ -9,6 +9,7 @@ TEXT_NAMES = frozenset(
     | {"article", "abstract", "description", "summary", "title", "headline", "question", "answer", "query", "passage"}
 )
 LABEL_NAMES = frozenset({"label", "class", "category", "target", "sentiment", "emotion", "intent", "topic", "tag"})
+SCORE_NAMES = frozenset({"rating", "star", "score", "polarity", "stance"})  # often labels, and often not
 PAIR_NAMES = (("text", "text pair"), ("premise", "hypothesis"), ("question", "sentence"))
 
 
@@ -26,6 +27,13 @@ def is_named(name: object, known: frozenset[str]) -> bool:
     """Whether a name is made of known words, singular or plural."""
     words = [word for word in name_words(name) if not word.isdigit()]
     return bool(words) and all({word, word.removesuffix("s"), word.replace("ies", "y")} & known for word in words)
+
+
+def is_usual_name(name: str) -> bool:
+    """Whether this reads as the heading of a column, rather than as a cell."""
+    return (
+        len(name) < 40 and len(name_words(name)) < 3 and is_named(name, TEXT_NAMES | LABEL_NAMES | SCORE_NAMES | {"id"})
+    )
 
 
 def is_identifier(name: str) -> bool:

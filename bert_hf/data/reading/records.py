@@ -62,7 +62,7 @@ def _records(path: Path, encoding: str | None) -> Iterator[tuple[int, dict[str, 
             if not is_long and (block := next(blocks, None)) is not None:
                 text, start = text[start:] + block, 0
                 continue
-            if is_long and "\n" not in text[start:]:
+            if is_long and (error.msg.startswith("Unterminated") or error.pos > MAX_CHARACTERS - 100):
                 raise too_long(path, count + 1 if in_array else line) from error
             if first or in_array:
                 raise invalid(line, f"this is not valid JSON ({error.msg if first else 'no closing ]'})") from error

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from bert_hf.data.reading.arrow import dataset_part, parquet_part
-from bert_hf.data.reading.delimited import delimited_rows
-from bert_hf.data.reading.files import format_suffix, read_lines
+from bert_hf.data.reading.delimited import delimited_rows, header_delimiter
+from bert_hf.data.reading.files import first_line, format_suffix, read_lines
 from bert_hf.data.reading.header import headed_part
 from bert_hf.data.reading.names import name_key
 from bert_hf.data.reading.part import Part, by_column
@@ -47,12 +47,13 @@ def open_table(source: Source, expected: Sequence[str] = ()) -> Table:
 
 
 def is_plain_text(source: Source, origin: Path | Source) -> bool:
-    """Whether this is a file with a text a line. Naming several columns makes any file a table."""
+    """Whether this is a file with a text a line. A plain header, or naming several columns, makes it a table."""
     return (
         isinstance(origin, Path)
         and origin.is_file()
         and format_suffix(origin) not in (".csv", ".tsv", *_JSON, *_PARQUET, *_WORKBOOK)
         and len(source.column_names or ()) < 2
+        and not header_delimiter(first_line(origin).replace(", ", " "))  # a comma and a space is prose
     )
 
 
