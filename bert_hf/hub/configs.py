@@ -40,7 +40,8 @@ def read_config(name: str | Path) -> dict[str, Any]:
 
 def our_config(name: str | Path, saved: dict[str, Any]) -> BertHFConfig:
     if saved["model_type"] == BertHFConfig.model_type:
-        return checked_config(name, saved)
+        backbone = saved.get("backbone")
+        return checked_config(name, saved | {"backbone": backbone and _encoder_fields(backbone)})
     _refuse_unusable(name, saved)
     try:
         stock = AutoConfig.for_model(**_encoder_fields(saved))

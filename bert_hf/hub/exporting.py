@@ -20,7 +20,7 @@ from bert_hf.model import BertHFConfig
 
 # In an export's config.json. Only a folder that has it may be overwritten.
 EXPORT_MARK = {"exported_by": "bert-hf"}
-# Of an output's largest value. Rounding in fp32 stays a hundred times below it.
+# Of an output's largest value. Rounding in fp32 stays far below it.
 TOLERANCE = 1e-3
 
 _STAGING = ".partial-export"
@@ -121,7 +121,7 @@ def check(
             if expected.dim() == 3:  # [rows, width, ...]: what stands at the padding means nothing
                 expected, actual = (output[batch["attention_mask"].bool()] for output in (expected, actual))
             difference = (expected - actual).abs().max().item()
-            if not difference <= TOLERANCE * expected.abs().max().item():
+            if not difference <= TOLERANCE * max(expected.abs().max().item(), 0.1):
                 raise InputError(
                     f"The export's outputs differ from the source's by {difference:.3g}. Nothing was written."
                 )

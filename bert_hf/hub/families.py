@@ -57,7 +57,10 @@ class Family:
         return {**stock, "initializer_range": float(config.initializer_range)}
 
     def our_weights(self, stock: Mapping[str, Tensor], config: BertHFConfig) -> dict[str, Tensor]:
-        """Takes a checkpoint of the bare encoder or of one with any head; what it lacks is left out."""
+        """Takes a checkpoint of the bare encoder or of one with any head.
+
+        What it lacks is left out, and a layer's weight that has no place in ours keeps its stock name.
+        """
         prefix = "" if any(name.startswith(f"{self.prefix}.") for name in stock) else f"{self.prefix}."
         stock = {
             prefix + name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias"): tensor
@@ -68,6 +71,9 @@ class Family:
             for name, parts in self._names(config)
             if all(part in stock for part in parts)
         }
+        known = {part for _, parts in self._names(config) for part in parts}
+        layers = f"{self.prefix}.{self.layer_prefix}."
+        ours |= {name: stock[name] for name in stock.keys() - known if name.startswith(layers)}
         if self.decoder_bias in stock:
             ours.setdefault("mlm.decoder.bias", stock[self.decoder_bias])
         if POSITIONS in ours:

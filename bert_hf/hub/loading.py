@@ -3,6 +3,7 @@
 import json
 import logging
 import pickle
+import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -28,9 +29,10 @@ Model = TypeVar("Model", bound=PreTrainedModel)
 
 _TOKEN_EMBEDDINGS = "encoder.embeddings.tokens.weight"
 _HEADS = ("mlm.", "nsp.", "classifier.")
+_RESHAPED, _SURPLUS = "has other shapes than its config gives for", "has no place in its config for"
 _CLASSIFIER_FIELDS = {
-    "id2label", "label2id", "problem_type", "pooling", "classifier_dropout", "max_seq_length", "truncation",
-    "text_columns", "label_column", "keep_labels_apart", "target_mean", "target_scale",
+    "architectures", "id2label", "label2id", "problem_type", "pooling", "classifier_dropout", "max_seq_length",
+    "truncation", "text_columns", "label_column", "keep_labels_apart", "target_mean", "target_scale",
 }  # fmt: skip
 
 
@@ -59,7 +61,7 @@ def load_model(model_class: type[Model], name: str | Path, new_head: bool = True
             f"{name} ({source.backbone['model_type']}) serves for classification only, without --adapt_epochs. "
             "Masked-token training takes our own models, BERT, RoBERTa, XLM-RoBERTa, DistilBERT and ModernBERT."
         )
-    stale = {"architectures", "dtype"} | (set() if classifies and not new_head else _CLASSIFIER_FIELDS)
+    stale = () if classifies and not new_head else _CLASSIFIER_FIELDS
     kept = {key: value for key, value in source.to_diff_dict().items() if key not in stale}
     config = checked_config(name, kept | config_changes)
 
@@ -72,8 +74,8 @@ def load_model(model_class: type[Model], name: str | Path, new_head: bool = True
 
     missing = report["missing_keys"]
     _require_none(name, "lacks", [key for key in missing if not (new_head and key.startswith(_HEADS))])
-    _require_none(name, "has other shapes than its config gives for", [key for key, *_ in report["mismatched_keys"]])
-    _require_none(name, "has no place in its config for", report["unexpected_keys"])
+    _require_none(name, _RESHAPED, [key for key, *_ in report["mismatched_keys"]])
+    _require_none(name, _SURPLUS, report["unexpected_keys"])
     for head, key in (("masked-token", "mlm.dense.weight"), ("next-sentence", "nsp.classifier.weight")):
         if key in missing:
             logger.info("%s has no %s head, so that head starts from random weights.", name, head)
@@ -182,8 +184,12 @@ def _backbone_weights(name: str | Path, fields: dict[str, Any]) -> dict[str, Ten
             config=AutoConfig.for_model(**fields),
             trust_remote_code=False,
             dtype=torch.float32,
+            ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
+    unused = (key.removeprefix(f"{backbone.base_model_prefix}.") for key in report["unexpected_keys"])
+    _require_none(name, _SURPLUS, [key for key in unused if re.match(r"(encoder\.)?layers?\.\d.*\.weight$", key)])
+    _require_none(name, _RESHAPED, [key for key, *_ in report["mismatched_keys"]])
     return {
         f"encoder.backbone.{key}": tensor
         for key, tensor in backbone.state_dict().items()
