@@ -1,8 +1,10 @@
 """Finding the header among the rows of a CSV file or a sheet, and fitting the rows below to it."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
+from statistics import mode
 from typing import Any
 
 from bert_hf.data.reading.cells import NUMBER, cell_text
@@ -14,7 +16,11 @@ MAX_TITLE_ROWS = 10
 
 
 def headed_part(
-    name: str, rows: Callable[[], Iterator[Row]], column_names: Sequence[str] | None, expected: Sequence[str]
+    name: str,
+    rows: Callable[[], Iterator[Row]],
+    column_names: Sequence[str] | None,
+    expected: Sequence[str],
+    is_sheet: bool,
 ) -> Part:
     """The table in `rows`. `expected` are names that the user has mentioned, which mark a row as the header."""
     filled = ((number, texts) for number, cells in rows() if (texts := _trimmed(cells)))
@@ -27,16 +33,23 @@ def headed_part(
         header_number = number if _same_names(first, header) or sum(map(is_usual_name, first)) > 1 else 0
     else:
         header_number, header = _find_header(name, top, {name_key(name) for name in expected})
+    widths = [len(texts) for number, texts in top if number > header_number] or [0]
+    if is_sheet:  # where no cell can slip into the next column, a column needs no heading
+        header += [""] * (max(widths) - len(header))
     width = len(header)
+    # Where the last column may be empty, a stray separator pushes out nothing but an empty field.
+    most_fields = math.inf
+    if min(widths) < width and not is_sheet:
+        most_fields = max(width, mode(len(cells) for _, cells in islice(rows(), 100)))
 
     def body() -> Iterator[Row]:
         blank: list[Row] = []  # in a table of one column, an empty line between rows is a row with no text
         for number, cells in rows():
             if number <= header_number:
                 continue
-            if len(cells) > width and _trimmed(cells[width:]):
+            if len(cells) > width and (_trimmed(cells[width:]) or (len(cells) > most_fields and cells[width - 1])):
                 raise InputError(
-                    f"{name}, row {number}: too many fields, {len(_trimmed(cells))} for the {width} columns {header}. "
+                    f"{name}, row {number}: too many fields, {len(cells)} for the {width} columns {header}. "
                     "Put quotes round a cell that holds the separator, or give every column a name."
                 )
             if width == 1 and not cells:

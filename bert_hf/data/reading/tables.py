@@ -70,4 +70,4 @@ def open_part(source: Source, origin: Path | Source, expected: Sequence[str], la
     if suffix in _PARQUET:
         return parquet_part(origin)
     rows = (lambda: workbook_rows(origin)) if suffix in _WORKBOOK else delimited_rows(origin, source.encoding)
-    return headed_part(str(origin), rows, source.column_names, expected)
+    return headed_part(str(origin), rows, source.column_names, expected, is_sheet=suffix in _WORKBOOK)

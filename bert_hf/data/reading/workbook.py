@@ -2,10 +2,15 @@
 
 import re
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
+from typing import Any
 from zipfile import BadZipFile
 
+from bert_hf.data.reading.cells import cell_text
 from bert_hf.data.reading.files import reading
+from bert_hf.data.reading.header import MAX_TITLE_ROWS
+from bert_hf.data.reading.names import is_usual_name
 from bert_hf.data.reading.part import Row
 from bert_hf.errors import InputError
 
@@ -22,6 +27,7 @@ def workbook_rows(path: Path) -> Iterator[Row]:
         for sheet in sheets:
             sheet.reset_dimensions()  # some programs record a size that would cut rows off
         filled = [sheet for sheet in sheets if sheet.sheet_state == "visible" and any(map(any, sheet.values))]
+        filled = [sheet for sheet in filled if _has_plain_header(sheet)] or filled  # notes are no second table
         if len(filled) > 1:
             raise InputError(
                 f"{path} has data on several sheets ({', '.join(sheet.title for sheet in filled)}). "
@@ -29,6 +35,11 @@ def workbook_rows(path: Path) -> Iterator[Row]:
             )
         for number, cells in enumerate(filled[0].values if filled else (), 1):
             yield number, [_unescaped(cell) if isinstance(cell, str) else cell for cell in cells]
+
+
+def _has_plain_header(sheet: Any) -> bool:
+    top = islice(sheet.values, MAX_TITLE_ROWS + 1)
+    return any(sum(is_usual_name(cell_text(cell)) for cell in cells) > 1 for cells in top)
 
 
 def _unescaped(text: str) -> str:
