@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
+from bert_hf.errors import InputError
+
 if TYPE_CHECKING:
     from bert_hf.data.reading import Source
 
@@ -66,6 +68,16 @@ class RunArguments(TrainingDataArguments):
     trust_remote_code: bool = flag("Allow a Hub repo's own code to run when its tokenizer is loaded.", False)
     # Any field of transformers.TrainingArguments, such as {"learning_rate": 1e-3}. On the command line, plain flags.
     training: dict[str, Any] = field(default_factory=dict)
+
+    def training_source(self) -> "Source":
+        if self.train_file and self.dataset_name:
+            raise InputError("Give either --train_file or --dataset_name.")
+        return self.source(self.train_file)
+
+    def held_out_source(self, split: Literal["validation", "test"]) -> "Source | None":
+        """The split's own files, or else that split of the data set that is trained on."""
+        files = getattr(self, f"{split}_file")
+        return self.source(files) if files else self.training_source().with_split(split)
 
 
 @dataclass(kw_only=True)

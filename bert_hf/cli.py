@@ -1,0 +1,45 @@
+"""The `bert-hf` command."""
+
+import importlib
+import json
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from bert_hf import arguments
+from bert_hf.errors import InputError, RunStopped
+from bert_hf.flags import parse_flags
+
+COMMANDS = {
+    "pretrain": arguments.PretrainArguments,
+    "classify": arguments.ClassifyArguments,
+    "predict": arguments.PredictArguments,
+    "evaluate": arguments.EvaluateArguments,
+    "inspect": arguments.InspectArguments,
+    "export": arguments.ExportArguments,
+    "push": arguments.PushArguments,
+    "demo": arguments.DemoArguments,
+}
+
+
+def main(words: Sequence[str] | None = None) -> None:
+    """Messages go to standard error. What a command returns goes to standard output, as JSON."""
+    name, *flags = (sys.argv[1:] if words is None else words) or ["--help"]
+    if name not in COMMANDS:
+        listing = "".join(f"\n  {command:10}{kind.__doc__}" for command, kind in COMMANDS.items())
+        print(f"usage: bert-hf COMMAND [flags]; bert-hf COMMAND --help lists its flags\n{listing}")
+        sys.exit(0 if name in ("-h", "--help") else f"error: {name} is not a command.")
+
+    logger = logging.getLogger("bert_hf")
+    logger.handlers, logger.propagate = [logging.StreamHandler()], False
+    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)
+    try:
+        parsed = COMMANDS[name](**parse_flags(COMMANDS[name], flags, f"bert-hf {name}"))
+        result = getattr(importlib.import_module(f"bert_hf.commands.{name}"), name)(parsed)
+    except (InputError, RunStopped, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    if result is not None and logger.isEnabledFor(logging.INFO):
+        print(json.dumps(result, indent=2, ensure_ascii=False, default=str))

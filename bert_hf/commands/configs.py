@@ -1,0 +1,63 @@
+"""Making a config and its tokenizer agree with each other and with the user's flags."""
+
+import difflib
+import json
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from bert_hf.data.tokenizer import adopt, pair_separators
+from bert_hf.errors import InputError
+from bert_hf.model import BertHFConfig
+
+_OVERRIDABLE = [
+    "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "max_position_embeddings",
+    "position_embedding_type", "rope_base", "pre_norm", "gated_feed_forward", "use_bias", "type_vocab_size",
+    "hidden_act", "layer_norm_eps", "initializer_range", "hidden_dropout_prob", "attention_probs_dropout_prob",
+    "tie_word_embeddings",
+]  # fmt: skip
+_FEWEST_TOKENS = 8
+
+
+def overrides(text: str | None) -> dict[str, Any]:
+    """The fields of --config_overrides. A config itself would accept a misspelt one in silence."""
+    changes = {}
+    for item in filter(None, (text or "").split(",")):
+        name, _, value = map(str.strip, item.partition("="))
+        if name not in _OVERRIDABLE or not value:
+            names = difflib.get_close_matches(name, _OVERRIDABLE, 1) or _OVERRIDABLE
+            raise InputError(f"--config_overrides cannot set {item!r}. Write name=value, with {', '.join(names)}.")
+        try:
+            changes[name] = json.loads(value.lower())
+        except ValueError:
+            changes[name] = value
+        usual = getattr(BertHFConfig, name)
+        number = isinstance(usual, float) and type(changes[name]) is int
+        if type(changes[name]) is not type(usual) and not number:
+            raise InputError(f"--config_overrides: {name} takes a value such as {json.dumps(usual)}, not {value}.")
+    return changes
+
+
+def checked_length(length: int, config: BertHFConfig) -> int:
+    if length < _FEWEST_TOKENS:
+        raise InputError(f"--max_seq_length must be at least {_FEWEST_TOKENS}.")
+    if length > config.max_position_embeddings and config.position_embedding_type != "rotary":
+        raise InputError(f"--max_seq_length {length} is past this model's {config.max_position_embeddings} positions.")
+    return length
+
+
+def tokenizer_fields(tokenizer: PreTrainedTokenizerBase, config: BertHFConfig | None = None) -> dict[str, Any]:
+    """What a config must know of its tokenizer. An existing `config` must have room for its tokens."""
+    if config is not None and len(tokenizer) > config.vocab_size:
+        raise InputError(f"The tokenizer has {len(tokenizer)} tokens, and the model only {config.vocab_size}.")
+    ids = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in ("pad", "cls", "sep")}
+    return ids | {"pair_separators": pair_separators(tokenizer)}
+
+
+def tokenizer_for(config: BertHFConfig, tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+    """The tokenizer to save beside a model."""
+    inputs = ["input_ids", *["token_type_ids"] * (config.type_vocab_size > 1), "attention_mask"]
+    if config.max_seq_length is None:
+        return adopt(tokenizer, model_input_names=inputs, model_max_length=config.max_position_embeddings)
+    # A classifier shortens its input itself, and reads a literal "[SEP]" as text, as it did in training.
+    return adopt(tokenizer, model_input_names=inputs, split_special_tokens=True)

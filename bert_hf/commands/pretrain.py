@@ -1,0 +1,186 @@
+"""`bert-hf pretrain`: from raw text to a tokenizer and a pretrained encoder."""
+
+import logging
+from dataclasses import replace
+
+import numpy as np
+import torch
+from transformers import PreTrainedTokenizerBase, set_seed
+
+from bert_hf.arguments import PretrainArguments
+from bert_hf.commands.configs import checked_length, overrides, tokenizer_fields, tokenizer_for
+from bert_hf.commands.pretraining_data import PretrainingData, Texts
+from bert_hf.commands.run import Run, weights_digest
+from bert_hf.commands.stage import Stage
+from bert_hf.data.cache import digest
+from bert_hf.data.ragged import IGNORED
+from bert_hf.data.tokenizer import TokenizerSettings, train_tokenizer
+from bert_hf.errors import InputError
+from bert_hf.hub.configs import checked_config
+from bert_hf.hub.loading import load_config, load_model, load_tokenizer
+from bert_hf.model import BertHFConfig, BertHFForPreTraining
+from bert_hf.recipes import with_recipe
+from bert_hf.training import defaults
+from bert_hf.training.device import rough_flops
+from bert_hf.training.losses import PretrainingLoss
+from bert_hf.training.progress_bar import describe
+
+logger = logging.getLogger(__name__)
+
+
+def pretrain(arguments: PretrainArguments) -> dict[str, float]:
+    """Returns what `all_results.json` holds.
+
+    >>> pretrain(PretrainArguments(train_file=["corpus.txt"], output_dir="out", training={"num_train_epochs": 2}))
+    """
+    _refuse_contradictions(arguments)
+    arguments = with_recipe(replace(arguments, recipe=arguments.recipe or "modern"))
+    with Run(arguments) as run:
+        texts = run.processes.in_turn(lambda: Texts(arguments, run.data_seed))
+        size = arguments.model_size or run.choose("model_size", defaults.model_size(texts.size, run.device))
+        tokenizer = run.processes.in_turn(lambda: _tokenizer(arguments, texts, size, run.data_seed))
+        set_seed(run.seed)
+        model, length = run.processes.in_turn(lambda: _model(arguments, tokenizer, size))
+        tokenizer = tokenizer_for(model.config, tokenizer)
+        data = run.processes.in_turn(lambda: PretrainingData(arguments, texts, tokenizer, length, run.data_seed))
+        stage = _stage(run, arguments, model.config, data)
+
+        identity = {
+            "corpus": texts.training.fingerprint,
+            "validation data": texts.validation.fingerprint,
+            "tokenizer": digest(tokenizer.backend_tokenizer.to_str()),
+            "starting weights": weights_digest(model.encoder) if arguments.model_name_or_path else None,
+            **{f"config.{name}": getattr(model.config, name) for name in BertHFConfig.__annotations__},
+        }
+        if run.claim(identity | stage.identity):
+            _train(run, stage, model, tokenizer, data)
+        return run.conclude()
+
+
+def _refuse_contradictions(arguments: PretrainArguments) -> None:
+    of_a_new_tokenizer = ["tokenizer_type", "vocab_size", "lowercase", "min_frequency", "limit_alphabet"]
+    settled_by = {"tokenizer_name": of_a_new_tokenizer, "model_name_or_path": [*of_a_new_tokenizer, "model_size"]}
+    for source, names in settled_by.items():
+        for name in names:
+            if getattr(arguments, source) and getattr(arguments, name) is not None:
+                raise InputError(f"--{name} is settled by --{source}. Leave one of them out.")
+
+
+def _tokenizer(arguments: PretrainArguments, texts: Texts, size: str, seed: int) -> PreTrainedTokenizerBase:
+    if existing := arguments.tokenizer_name or arguments.model_name_or_path:
+        return load_tokenizer(existing, arguments.trust_remote_code)
+    settings = TokenizerSettings(
+        kind=arguments.tokenizer_type or "wordpiece",
+        vocab_size=arguments.vocab_size or defaults.SIZES[size][2],
+        lowercase=arguments.tokenizer_type != "bpe" if arguments.lowercase is None else arguments.lowercase,
+        min_frequency=2 if arguments.min_frequency is None else arguments.min_frequency,
+        limit_alphabet=arguments.limit_alphabet,
+    )
+    return train_tokenizer(texts.training.dataset, texts.training.fingerprint, texts.training_lines, settings, seed)
+
+
+def _model(
+    arguments: PretrainArguments, tokenizer: PreTrainedTokenizerBase, size: str
+) -> tuple[BertHFForPreTraining, int]:
+    """The model, and the most tokens in a sample."""
+    changes = overrides(arguments.config_overrides)
+    pairs = arguments.objective == "mlm+nsp"
+    if name := arguments.model_name_or_path:
+        config = load_config(name)
+        length = checked_length(arguments.max_seq_length or min(512, config.max_position_embeddings), config)
+        changes |= {
+            "next_sentence_head": pairs or config.next_sentence_head,
+            "max_position_embeddings": max(length, config.max_position_embeddings),
+        }
+        return load_model(BertHFForPreTraining, name, **changes, **tokenizer_fields(tokenizer, config)), length
+
+    length = arguments.max_seq_length or 128
+    fields = {
+        **defaults.shape(size, changes),
+        "max_position_embeddings": length,
+        **changes,
+        **tokenizer_fields(tokenizer),
+        "vocab_size": len(tokenizer),
+        "next_sentence_head": pairs,
+        "from_scratch": True,
+    }
+    config = checked_config("--config_overrides", fields)
+    return BertHFForPreTraining(config), checked_length(length, config)
+
+
+def _stage(run: Run, arguments: PretrainArguments, config: BertHFConfig, data: PretrainingData) -> Stage:
+    training, lengths = run.training, data.training.lengths
+    target_share, continued = data.probability, bool(arguments.model_name_or_path)
+    length: dict[str, float] = {}
+    if not arguments.max_minutes and not {"num_train_epochs", "max_steps"} & training.keys():
+        epochs = 3.0 if continued else defaults.pretraining_epochs(config, lengths.sum(), run.device)
+        length = {"num_train_epochs": run.choose("epochs", epochs)}
+
+    # The batch follows the run's tokens, by whichever limit ends the run first.
+    limits = [(length | training).get("num_train_epochs", np.inf) * lengths.sum()]
+    if training.get("max_steps", -1) > 0:
+        limits = [defaults.tokens_in_steps(training["max_steps"])]
+    if arguments.max_minutes:
+        flops = 60 * arguments.max_minutes * run.processes.count * rough_flops(run.device, run.dtype)
+        limits.append(flops / defaults.flops_per_token(config, target_share))
+    batch = run.choose("global_batch", defaults.pretraining_batch(min(limits), lengths.mean()))
+
+    muon = arguments.muon
+    if muon is None:
+        muon = not continued and "optim" not in training
+    usual = {"learning_rate": defaults.pretraining_rate(config, muon, continued), **defaults.PRETRAINING, **length}
+    return Stage(
+        run,
+        run.path,
+        config,
+        data.training,
+        usual | training,
+        usual_batch=batch,
+        muon=muon,
+        minutes=arguments.max_minutes,
+        target_share=target_share,
+        has_validation=len(data.validation) > 0,
+    )
+
+
+def _train(
+    run: Run, stage: Stage, model: BertHFForPreTraining, tokenizer: PreTrainedTokenizerBase, data: PretrainingData
+) -> None:
+    config = model.config
+    shape = {"layers": config.num_hidden_layers, "width": config.hidden_size, "weights": model.num_parameters()}
+    logger.info("Data  %s", describe(data.report))
+    logger.info("Model  %s", describe(shape | {"vocabulary": config.vocab_size}))
+    if not stage.has_validation:
+        logger.info("Nothing is held out, so nothing will be evaluated. --validation_file gives data for that.")
+
+    inference = stage.inference(model)
+    loss = PretrainingLoss(data.has_pairs, stage.args.label_smoothing_factor)
+    trainer = stage.trainer(
+        model, tokenizer, loss, lambda: inference.pretraining_metrics(data.validation, data.frequency_losses)
+    )
+    results = trainer.fit()
+    if stage.has_validation:
+        results |= trainer.final_metrics()
+    run.save(trainer, results, {"task": "fill-mask", "data": data.report, "settings": stage.summary})
+    if run.processes.is_main:
+        _show_filled_masks(model, tokenizer, data)
+
+
+def _show_filled_masks(model: BertHFForPreTraining, tokenizer: PreTrainedTokenizerBase, data: PretrainingData) -> None:
+    source = data.validation if len(data.validation) else data.training
+    model.eval()
+    for index in np.unique(np.linspace(0, len(source) - 1, 4).astype(int)):
+        sample = source.draw(np.array([index]), epoch=0)
+        assert sample.targets is not None
+        ids = np.where(sample.targets == IGNORED, sample.input_ids, sample.targets)
+        place = int(sample.lengths[0] if sample.first_lengths is None else sample.first_lengths[0]) // 2
+        truth, ids[place] = ids[place], tokenizer.mask_token_id
+        with torch.no_grad():
+            states = model.encoder(torch.from_numpy(ids)[None].long().to(model.device)).last_hidden_state
+            guesses = model.mlm(states[0, place]).topk(3).indices.tolist()
+        logger.info(
+            "%s\n    -> %s  (was: %s)",
+            tokenizer.decode(ids[max(1, place - 10) : min(place + 10, len(ids) - 1)].tolist()),
+            ", ".join(tokenizer.decode([guess]).strip() for guess in guesses),
+            tokenizer.decode([int(truth)]).strip(),
+        )

@@ -1,0 +1,95 @@
+"""From pretraining's flags to its samples. The split comes first, before anything learns from the text."""
+
+import logging
+from functools import cached_property
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from bert_hf.arguments import PretrainArguments
+from bert_hf.data.batches import SampleSource
+from bert_hf.data.masking import Masker
+from bert_hf.data.pretraining import PretrainingSamples, StaticSamples
+from bert_hf.data.reading import Corpus, read_corpus
+from bert_hf.data.segments import Segments
+from bert_hf.data.splits import hold_out_documents
+from bert_hf.data.tokenizer import pair_separators, text_encoder
+from bert_hf.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+# Whatever the run's own seed and masking, so that runs compare.
+_EVALUATION_SEED, _EVALUATION_PROBABILITY = 0, 0.15
+
+
+class Texts:
+    """The training and validation corpora, which may be one, and a mask of the rows that each side has."""
+
+    def __init__(self, arguments: PretrainArguments, seed: int) -> None:
+        column, *others = arguments.text_column_names or [None]
+        if others:
+            raise InputError("Pretraining reads one column: give one name to --text_column_names.")
+        self.source, validation = arguments.training_source(), arguments.held_out_source("validation")
+        self.training = read_corpus(self.source, column)
+        self.size = self.training.dataset.data.column("text").nbytes
+        if validation is None:
+            documents = self.training.dataset.data.column("document").to_numpy()
+            self.validation = self.training
+            self.validation_lines = hold_out_documents(documents, arguments.validation_split_percentage, seed)
+            self.training_lines = ~self.validation_lines
+        else:
+            self.validation = read_corpus(validation, column)
+            self.validation_lines = np.ones(len(self.validation.dataset), bool)
+            self.training_lines = np.ones(len(self.training.dataset), bool)
+
+
+class PretrainingData:
+    def __init__(
+        self, arguments: PretrainArguments, texts: Texts, tokenizer: PreTrainedTokenizerBase, length: int, seed: int
+    ) -> None:
+        self.has_pairs = arguments.objective == "mlm+nsp"
+        self.probability = arguments.mlm_probability or 0.15
+        follows = texts.training.dataset.data.column("follows").to_numpy()
+        if self.has_pairs and not follows[texts.training_lines].any():
+            raise InputError(
+                f"NSP needs documents of two lines or more, and each training document of {texts.source} is one "
+                "line. Put a sentence on each line and a blank line between documents, or pass --objective mlm."
+            )
+        separators = pair_separators(tokenizer) if self.has_pairs else 0
+        room, whole_words = length - 2 - separators, bool(arguments.whole_word_mask)
+        # With NSP, any two segments must fit together.
+        longest = room if not self.has_pairs else None if arguments.long_pairs == "truncate" else room // 2
+
+        def segments_of(corpus: Corpus) -> Segments:
+            return Segments(corpus.dataset, corpus.fingerprint, text_encoder(tokenizer), longest, whole_words)
+
+        segments = segments_of(texts.training)
+        masker = Masker(tokenizer, self.probability, whole_words)
+        self._drawn = PretrainingSamples(
+            segments, texts.training_lines, tokenizer, masker, length, seed, separators, arguments.max_train_samples
+        )
+        if not len(self._drawn):
+            raise InputError(f"The tokenizer finds nothing to train on in {texts.source}. Check the text.")
+        self.training: SampleSource = StaticSamples(self._drawn) if arguments.masking == "static" else self._drawn
+        self.validation = PretrainingSamples(
+            segments if texts.validation is texts.training else segments_of(texts.validation),
+            texts.validation_lines,
+            tokenizer,
+            Masker(tokenizer, _EVALUATION_PROBABILITY, whole_words=False),
+            length,
+            _EVALUATION_SEED,
+            separators,
+            arguments.max_eval_samples,
+        )
+        self.report = {
+            "lines": len(follows),
+            **({"pairs": int(follows.sum())} if self.has_pairs else {}),
+            **{f"skipped {reason}": count for reason, count in texts.training.skipped.items()},
+            "train_samples": len(self.training),
+            "eval_samples": len(self.validation),
+            **self._drawn.token_report(),
+        }
+
+    @cached_property
+    def frequency_losses(self) -> np.ndarray:
+        return self._drawn.frequency_losses()

@@ -1,0 +1,25 @@
+"""Opening a trained model for `predict` and `evaluate`."""
+
+from typing import Any
+
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from bert_hf.arguments import InferenceArguments
+from bert_hf.errors import InputError
+from bert_hf.hub.loading import load_model, load_tokenizer
+from bert_hf.training.device import keep_freed_memory
+
+
+def model_name(arguments: InferenceArguments) -> str:
+    if not arguments.model_name_or_path:
+        raise InputError("Name the trained model, with --model_name_or_path.")
+    return arguments.model_name_or_path
+
+
+def open_model(model_class: type, arguments: InferenceArguments) -> tuple[Any, PreTrainedTokenizerBase]:
+    accelerator = None if arguments.use_cpu else torch.accelerator.current_accelerator(check_available=True)
+    device, name = accelerator or torch.device("cpu"), model_name(arguments)
+    model: Any = load_model(model_class, name, new_head=False)
+    keep_freed_memory(device)
+    return model.to(device, getattr(torch, arguments.dtype)), load_tokenizer(name)

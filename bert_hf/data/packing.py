@@ -1,0 +1,112 @@
+"""Laying a batch's samples out in rows, so that next to no padding is computed.
+
+A packed batch has
+    input_ids, position_ids, token_type_ids   [rows, width]; positions restart at each sample
+    sample_ids                                [rows, width]; 0 is padding. Absent when every sample fills a row
+    boundaries                                for wide rows: where each sample or stretch of padding starts, flat
+    starts, lengths, labels                   [samples]; `starts` index the flattened rows
+    target_positions, targets                 for MLM: flat positions and their tokens, padded with IGNORED
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from bert_hf.data.ragged import IGNORED, Samples, positions_in
+
+Batch = dict[str, np.ndarray]
+_WIDE = 512
+
+
+def round_up(value: float, multiple: int) -> int:
+    return int(-(-value // multiple) * multiple)
+
+
+def place(lengths: np.ndarray, width: int) -> tuple[np.ndarray, int]:
+    """Best fit, longest first: each sample's offset in the flattened rows, and the number of rows."""
+    sizes, starts, rows = lengths.tolist(), [0] * len(lengths), 0
+    free_offsets: dict[int, list[int]] = defaultdict(list)  # by the room that is left after them
+    rooms = 0  # bit n is set while some row has exactly n places left
+    for index in np.argsort(-lengths, kind="stable").tolist():
+        size = sizes[index]
+        if fitting := rooms >> size:
+            room = size + (fitting & -fitting).bit_length() - 1
+            start = free_offsets[room].pop()
+            if not free_offsets[room]:
+                rooms ^= 1 << room
+        else:
+            start, room, rows = rows * width, width, rows + 1
+        starts[index] = start
+        free_offsets[room - size].append(start + size)
+        rooms |= 1 << room - size
+    return np.array(starts), rows
+
+
+@dataclass(frozen=True)
+class Packer:
+    """`few_shapes` spends a few per cent on padding, so that a handful of CUDA graphs covers a run."""
+
+    pad_id: int
+    longest: int
+    few_shapes: bool = False
+    target_share: float = 0.15
+    padded: bool = False  # one sample a row with an attention mask, for encoders that cannot keep packed samples apart
+
+    def __call__(self, samples: Samples) -> Batch:
+        lengths = samples.lengths.astype(np.int64)
+        starts, rows, width = self._layout(lengths)
+        positions = positions_in(lengths)
+        slots = starts.repeat(lengths) + positions
+
+        def lay_out(values: np.ndarray | int, padding: int = 0) -> np.ndarray:
+            grid = np.full(rows * width, padding, np.int64)
+            grid[slots] = values
+            return grid.reshape(rows, width)
+
+        batch = {"input_ids": lay_out(samples.input_ids, self.pad_id), "starts": starts, "lengths": lengths}
+        if samples.first_lengths is not None:
+            batch["token_type_ids"] = lay_out(positions >= samples.first_lengths.repeat(lengths))
+        if samples.labels is not None:
+            batch["labels"] = samples.labels
+        if self.padded:
+            return batch | {"attention_mask": lay_out(1)}
+
+        batch["position_ids"] = lay_out(positions)
+        if lengths.min() < width:
+            batch["sample_ids"] = lay_out(np.arange(1, len(lengths) + 1).repeat(lengths))
+        if width > _WIDE:
+            edges = np.union1d(starts + lengths, np.arange(rows + 1) * width)
+            batch["boundaries"] = np.pad(edges, (0, len(lengths) + rows + 1 - len(edges)), "edge")
+        if samples.targets is not None:
+            where = np.flatnonzero(samples.targets != IGNORED)
+            # Spare places point at different tokens: one shared token would serialise the gradient's atomic adds.
+            batch["target_positions"] = np.arange(self._target_places(len(where), rows * width)) % (rows * width)
+            batch["targets"] = np.full(len(batch["target_positions"]), IGNORED)
+            batch["target_positions"][: len(where)] = slots[where]
+            batch["targets"][: len(where)] = samples.targets[where]
+        return batch
+
+    def _layout(self, lengths: np.ndarray) -> tuple[np.ndarray, int, int]:
+        longest = int(lengths.max())
+        if self.padded:
+            return np.arange(len(lengths)) * longest, len(lengths), longest
+        if self.few_shapes:
+            width = min(round_up(self.longest, 8), max(128, 1 << (longest - 1).bit_length()))
+            width *= -(-128 // width)
+            starts, rows = place(lengths, width)
+            return starts, round_up(rows, 1 << max(0, rows.bit_length() - 5)), width
+        # Wider rows leave fewer gaps, and cost more attention: about a 2,000th of a token's work for each column.
+        widths = {round_up(longest, 8) * factor for factor in (1, 2, 3)}
+        layouts = [(*place(lengths, width), width) for width in sorted(widths)]
+        return min(layouts, key=lambda layout: layout[1] * layout[2] * (2000 + layout[2]))
+
+    def _target_places(self, targets: int, tokens: int) -> int:
+        if not self.few_shapes:
+            return round_up(max(targets, 1), 16)
+        # A function of the rows alone, but for the rare batch that draws more: targets are never cut to fit.
+        expected = self.target_share * tokens
+        places = round_up(expected + 2 * expected**0.5, 32)
+        while places < targets:
+            places = round_up(places * 1.25, 32)
+        return places

@@ -1,0 +1,70 @@
+"""Rows of different lengths, held as one flat array and their lengths."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+import pyarrow as pa
+
+IGNORED = -100
+
+
+@dataclass
+class Samples:
+    """A batch before packing. The token arrays are flat, [sum(lengths)]."""
+
+    input_ids: np.ndarray
+    lengths: np.ndarray
+    first_lengths: np.ndarray | None = None  # for pairs: how many tokens of each sample have segment 0
+    targets: np.ndarray | None = None  # for MLM: the token to predict, or IGNORED
+    labels: np.ndarray | None = None  # one a sample
+
+
+def starts_of(lengths: np.ndarray) -> np.ndarray:
+    return lengths.cumsum() - lengths
+
+
+def positions_in(lengths: np.ndarray) -> np.ndarray:
+    """Each token's position in its own row: lengths [2, 3] give [0, 1, 0, 1, 2]."""
+    return np.arange(lengths.sum()) - starts_of(lengths).repeat(lengths)
+
+
+def flatten(rows: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
+    lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+    return np.fromiter(chain.from_iterable(rows), np.int32, lengths.sum()), lengths
+
+
+def to_arrow(values: np.ndarray, lengths: np.ndarray) -> pa.ListArray:
+    return pa.ListArray.from_arrays(np.append(0, lengths.cumsum()).astype(np.int32), values.astype(np.int32))
+
+
+class RaggedColumn:
+    """Quick random access to a memory-mapped Arrow list column; `Dataset.__getitem__` could not feed a GPU."""
+
+    def __init__(self, column: pa.ChunkedArray) -> None:
+        self._values = [chunk.flatten().to_numpy() for chunk in column.chunks]
+        self._first_rows = starts_of(np.array([len(chunk) for chunk in column.chunks], np.int64))
+        lengths = [chunk.value_lengths().to_numpy() for chunk in column.chunks] or [np.zeros(0, np.int32)]
+        self.lengths = np.concatenate(lengths)
+        self._starts = np.concatenate([starts_of(part).astype(np.int32) for part in lengths])
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def rows(self, rows: np.ndarray, lengths: np.ndarray | None = None) -> list[np.ndarray]:
+        """Views of the given rows, or of the first `lengths` values of each."""
+        chunks = self._first_rows.searchsorted(rows, "right") - 1
+        starts = self._starts[rows]
+        ends = starts + (self.lengths[rows] if lengths is None else lengths)
+        spans = zip(chunks.tolist(), starts.tolist(), ends.tolist(), strict=True)
+        return [self._values[chunk][start:end] for chunk, start, end in spans]
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        return np.concatenate(self.rows(rows))
+
+    def scan(self, chosen: np.ndarray) -> Iterator[np.ndarray]:
+        """The values of the rows where `chosen` is true, a chunk at a time."""
+        ends = [*self._first_rows[1:], len(self)]
+        for values, first, end in zip(self._values, self._first_rows, ends, strict=False):
+            yield values[chosen[first:end].repeat(self.lengths[first:end])]

@@ -1,0 +1,56 @@
+"""A corpus as token ids: each line is one segment, or several if it is too long."""
+
+import datasets
+import numpy as np
+import pyarrow as pa
+from tokenizers import Tokenizer
+
+from bert_hf.data.cache import cached_map, digest
+from bert_hf.data.ragged import RaggedColumn, flatten, positions_in, starts_of, to_arrow
+from bert_hf.data.randomness import draw, scramble
+
+
+class Segments:
+    """`tokens` holds no special tokens. With `mark_words`, a piece that continues a word is stored as ~id (negative).
+
+    `corpus` has the columns text, document and follows. `longest` None leaves lines whole.
+    """
+
+    def __init__(
+        self, corpus: datasets.Dataset, fingerprint: str, encoder: Tokenizer, longest: int | None, mark_words: bool
+    ) -> None:
+        def tokenize(lines: pa.Table) -> pa.Table:
+            ids, line_lengths = _encode(encoder, lines["text"].to_pylist(), mark_words)
+            size = longest or max(1, line_lengths.max())
+            counts = -(-line_lengths // size)
+            line, piece = np.arange(len(lines)).repeat(counts), positions_in(counts)
+            lengths = (line_lengths[line] - piece * size).clip(max=size)
+            content = draw(scramble(ids.astype(np.uint64)), positions_in(lengths))
+            return pa.table(
+                {
+                    "tokens": to_arrow(ids, lengths),
+                    "line": lines["line"].to_numpy()[line],
+                    "content": np.add.reduceat(content, starts_of(lengths)) if len(ids) else content,
+                }
+            )
+
+        self.key = digest(fingerprint, encoder.to_str(), longest, mark_words)
+        numbered = corpus.data.table.select(["text"]).append_column("line", pa.array(np.arange(len(corpus))))
+        table = cached_map(datasets.Dataset(numbered, fingerprint=self.key), tokenize, self.key, "Tokenizing")
+        self.tokens = RaggedColumn(table["tokens"])
+        self.lines = table["line"].to_numpy()  # the corpus row that each segment came from
+        self.contents = table["content"].to_numpy()  # equal for segments with equal tokens
+        self.documents = corpus.data.column("document").to_numpy()[self.lines]
+        # A line with no tokens leaves a gap in `lines`, and so breaks the chain of pairs.
+        step = np.diff(self.lines, prepend=-2)
+        self.follows = (step == 0) | (step == 1) & corpus.data.column("follows").to_numpy()[self.lines]
+
+
+def _encode(encoder: Tokenizer, texts: list[str], mark_words: bool) -> tuple[np.ndarray, np.ndarray]:
+    encode = encoder.encode_batch if mark_words else encoder.encode_batch_fast  # the fast one keeps no word ids
+    encodings = encode(texts, add_special_tokens=False)
+    ids, lengths = flatten([encoding.ids for encoding in encodings])
+    if mark_words:
+        words, _ = flatten([encoding.word_ids for encoding in encodings])
+        ids = np.where((np.diff(words, prepend=-1) == 0) & (positions_in(lengths) > 0), ~ids, ids)
+    return ids, lengths

@@ -1,0 +1,53 @@
+"""Seeded held-out shares. Whatever belongs together stays on one side."""
+
+import numpy as np
+
+_MOST_HELD_OUT = 5000  # rows that a default share holds out at most: more would only slow evaluation down
+
+
+def hold_out_documents(documents: np.ndarray, percentage: float | None, seed: int) -> np.ndarray:
+    """A mask of the rows held out, by whole documents. A single document cannot be split, and gives none."""
+    sizes = np.bincount(documents)
+    if percentage is None:
+        wanted = np.clip(0.01 * len(documents), min(0.1 * len(documents), 500), _MOST_HELD_OUT)
+    else:
+        wanted = percentage / 100 * len(documents)
+    held = np.zeros(len(sizes), bool)
+    if wanted and len(sizes) > 1:
+        order = np.random.default_rng(seed).permutation(len(sizes))
+        # One huge document must not take most of the corpus with it.
+        order = order[sizes[order] <= max(2 * wanted, sizes.min())]
+        held[order[: min(sizes[order].cumsum().searchsorted(wanted) + 1, len(sizes) - 1)]] = True
+    return held[documents]
+
+
+def hold_out_stratified(text_ids: np.ndarray, labels: np.ndarray, percentage: float | None, seed: int) -> np.ndarray:
+    """A mask of the rows held out: the same share of each class, with all copies of a text on one side."""
+    share = min(0.1, _MOST_HELD_OUT / len(labels)) if percentage is None else percentage / 100
+    _, first_rows, groups = np.unique(text_ids, return_index=True, return_inverse=True)
+    strata = _strata(labels)[first_rows]
+    sizes = np.bincount(groups)
+    held = np.zeros(len(first_rows), bool)
+    order = np.random.default_rng(seed).permutation(len(first_rows))
+    for stratum in np.unique(strata):
+        members = order[strata[order] == stratum]
+        midpoints = sizes[members].cumsum() - sizes[members] / 2
+        count = midpoints.searchsorted(share * sizes[members].sum())
+        held[members[: min(count, len(members) - 1)]] = True  # every class keeps a text to train on
+    return held[groups]
+
+
+def _strata(labels: np.ndarray) -> np.ndarray:
+    if labels.ndim == 2:  # multi-label: a row counts under its rarest label
+        return np.where(labels > 0, labels.sum(0), np.inf).argmin(1)
+    if labels.dtype.kind == "f":  # regression: up to ten bands of equal size
+        bands = np.clip(len(labels) // 20, 1, 10)
+        return np.quantile(labels, np.arange(1, bands) / bands).searchsorted(labels)
+    return labels
+
+
+def subset(rows: np.ndarray, most: int | None, seed: int) -> np.ndarray:
+    """A seeded choice, not the first rows: files are often sorted by label or source."""
+    if most is None or most >= len(rows):
+        return rows
+    return np.sort(np.random.default_rng(seed).choice(rows, most, replace=False))

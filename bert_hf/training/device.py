@@ -1,0 +1,53 @@
+"""What a device is good at."""
+
+import ctypes
+import platform
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def fast_dtype(device: torch.device) -> torch.dtype:
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported():  # true of every CPU with AMX too
+        return torch.bfloat16
+    return torch.float32
+
+
+def rough_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """The arithmetic a second that training can hope for. It only steers defaults, so a factor of two is harmless."""
+    half = dtype != torch.float32
+    if device.type != "cuda":
+        return torch.get_num_threads() * (2.5e11 if half else 6e10)
+    properties = torch.cuda.get_device_properties(device)
+    per_multiprocessor = {7: 4e11, 8: 8e11}.get(properties.major, 2e12 if properties.major > 8 else 1e11)
+    return properties.multi_processor_count * (per_multiprocessor if half else 1e11)
+
+
+def inference_tokens(device: torch.device) -> int:
+    """Tokens in a batch with no gradients: enough to fill a GPU; on a CPU, few enough to stay in its caches."""
+    return 32768 if device.type == "cuda" else 2048
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    # A cached cast would outlive the CUDA graph that made it.
+    enabled = dtype != torch.float32
+    return torch.autocast(device.type, dtype if enabled else None, enabled=enabled, cache_enabled=False)
+
+
+def to_device(batch: dict[str, np.ndarray], device: torch.device) -> dict[str, Tensor]:
+    tensors = {name: torch.from_numpy(values) for name, values in batch.items()}
+    if device.type == "cuda":  # only a copy from pinned memory leaves the host free to run ahead
+        return {name: values.pin_memory().to(device, non_blocking=True) for name, values in tensors.items()}
+    return {name: values.to(device) for name, values in tensors.items()}
+
+
+def keep_freed_memory(device: torch.device) -> None:
+    """glibc hands large blocks back to the kernel, so a CPU would fault every big tensor in afresh at every step."""
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        trim_threshold, most_mappings = -1, -4  # M_TRIM_THRESHOLD and M_MMAP_MAX of malloc.h
+        libc = ctypes.CDLL(None)
+        libc.mallopt(most_mappings, 0)
+        libc.mallopt(trim_threshold, 2**31 - 1)

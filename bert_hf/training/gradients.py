@@ -1,0 +1,120 @@
+"""One batch's forward and backward pass, into gradient buffers that last for the whole run."""
+
+import logging
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from bert_hf.training.compiling import compile_blocks, restore_blocks
+from bert_hf.training.device import autocast
+from bert_hf.training.graphs import Replayer
+
+logger = logging.getLogger(__name__)
+
+
+class Loss(Protocol):
+    names: tuple[str, ...]
+
+    def counts(self, batch: dict[str, np.ndarray]) -> list[float]:
+        """What each part of the loss is a mean over, in this batch."""
+
+    def sums(self, model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
+        """[len(names)]: each part of the loss, summed over the batch."""
+
+
+class Gradients(nn.Module):
+    """Trainer sees this in the place of a DDP wrapper: graph replay runs no hooks, so ranks add up `flat` instead."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: Loss,
+        dtype: torch.dtype,
+        replayer: Replayer,
+        accumulate: bool = False,
+        scaler: torch.amp.GradScaler | None = None,
+        compiled: bool = False,
+    ) -> None:
+        super().__init__()
+        self.model, self.loss, self.dtype, self.replayer = model, loss, dtype, replayer
+        self.accumulate, self.scaler, self.compiled = accumulate, scaler, compiled
+        device = replayer.device
+        trained = {f"model.{name}": weight for name, weight in model.named_parameters() if weight.requires_grad}
+        self.trained = list(trained.values())
+        # Each buffer starts on a 64-byte boundary; kernels are vectorised only for aligned tensors.
+        sizes = [weight.numel() + -weight.numel() % 16 for weight in self.trained]
+        self.flat = torch.zeros(sum(sizes), device=device)
+        for weight, buffer in zip(self.trained, self.flat.split(sizes), strict=True):
+            weight.grad = buffer[: weight.numel()].view_as(weight)
+
+        # Linear layers run on half-precision copies. One fused cast then replaces autocast's two for each weight.
+        linear = {
+            f"model.{name}.{part}"
+            for name, module in model.named_modules()
+            if isinstance(module, nn.Linear) and dtype != torch.float32
+            for part in ("weight", "bias")
+        }
+        self.copies = {name: nn.Parameter(trained[name].detach().to(dtype)) for name in trained if name in linear}
+        self.originals = [trained[name] for name in self.copies]
+        self.uncopied = [weight for name, weight in trained.items() if name not in linear]
+
+        self.latest = torch.zeros((), device=device)
+        self.totals = torch.zeros(len(loss.names), device=device)
+        self.all_finite = torch.ones((), dtype=torch.bool, device=device)
+        self.finite_batches = torch.zeros((), dtype=torch.long, device=device)  # those before the first bad one
+        if compiled:
+            compile_blocks(model)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Graphs hold the buffers' addresses. Without accumulation, the next batch overwrites them anyway."""
+        if self.accumulate:
+            self.flat.zero_()
+
+    def add(self, batch: dict[str, np.ndarray]) -> Tensor:
+        """Adds the gradient of this batch's share of the step's loss, and returns that share."""
+        if "input_ids" not in batch:
+            if not self.accumulate:
+                self.flat.zero_()
+            self._record(torch.zeros_like(self.totals))
+            return self.latest
+        try:
+            self.replayer(self._differentiate, batch)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            if not self.compiled:
+                raise
+            logger.warning("Compiling failed, so blocks run uncompiled: %s", str(error).splitlines()[0])
+            self.uncompile()
+            self.replayer(self._differentiate, batch)
+        return self.latest
+
+    def uncompile(self) -> None:
+        self.compiled = False
+        restore_blocks(self.model)
+
+    def _differentiate(self, batch: dict[str, Tensor]) -> None:
+        if self.copies:
+            with torch.no_grad():
+                torch._foreach_copy_(list(self.copies.values()), self.originals)
+        torch.func.functional_call(self, self.copies, (batch,), tie_weights=False)
+
+    def forward(self, batch: dict[str, Tensor]) -> None:
+        """The backward pass is in here too, since activation checkpointing must recompute with the same copies."""
+        with autocast(self.replayer.device, self.dtype):
+            parts = self.loss.sums(self.model, batch) / batch["counts"]
+        loss = parts.sum() if self.scaler is None else self.scaler.scale(parts.sum())
+        gradients = torch.autograd.grad(loss, [*self.copies.values(), *self.uncopied], materialize_grads=True)
+        # Nothing lasting has changed before this line, so a batch that failed can be tried again.
+        store = torch._foreach_add_ if self.accumulate else torch._foreach_copy_
+        copied = len(self.copies)
+        for weights, values in ((self.originals, gradients[:copied]), (self.uncopied, gradients[copied:])):
+            if weights:  # one call for each dtype: a mixed list would fall back to a kernel for each tensor
+                store([weight.grad for weight in weights], values)  # type: ignore[misc]
+        self._record(parts.detach())
+
+    def _record(self, parts: Tensor) -> None:
+        torch.sum(parts, 0, out=self.latest)
+        self.totals += parts
+        self.all_finite &= self.latest.isfinite()
+        self.finite_batches += self.all_finite
