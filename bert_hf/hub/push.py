@@ -130,7 +130,7 @@ def _commit(api: HfApi, files: list[Path], repo_id: str, revision: str | None) -
         if name not in contents and "/" not in name and _matches(name, _ALLOWED + _OLD_TOKENIZER_FILES + _ANY_MODEL)
     ]
     replaces = _holds_another_model(branch.siblings or [], files[0].parent)
-    operations = [
+    operations: list[CommitOperationAdd | CommitOperationDelete] = [
         *(CommitOperationAdd(name, content) for name, content in contents.items()),
         *(CommitOperationDelete(name) for name in leftovers if replaces),
     ]

@@ -1,3 +1,4 @@
+import shlex
 import shutil
 
 import pytest
@@ -94,3 +95,30 @@ def test_a_folder_without_a_model_creates_no_repo(hub, tmp_path):
     with pytest.raises(InputError, match="holds no trained model"):
         push(tmp_path, "model")
     assert hub.repos == {}
+
+
+def test_pretraining_pushes_its_model_and_nothing_private(hub, python, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+    sentence = "the confidential merger closes on friday"
+    (tmp_path / "corpus.txt").write_text("".join(f"{sentence} number {number}\n" for number in range(60)))
+    folder = tmp_path / "model"
+    command = ["-m", "bert_hf", "pretrain", "--train_file", tmp_path / "corpus.txt", "--output_dir", folder]
+    command += ["--config_overrides", "num_hidden_layers=1,hidden_size=16,num_attention_heads=2,intermediate_size=16"]
+    command += ["--max_steps", 2, "--use_cpu", "--push_to_hub", "--hub_strategy", "all_checkpoints", "--hub_token"]
+
+    refused = python(*command, "hf_wrong", check=False)
+    assert refused.returncode and "refused the token" in refused.stderr and "Traceback" not in refused.stderr
+    assert not list(tmp_path.rglob("*.safetensors"))
+
+    hub.fail_commits = True
+    failed = python(*command, WRITE_TOKEN, check=False)
+    assert failed.returncode and "safe on disk" in failed.stderr and "Traceback" not in failed.stderr
+    repo = hub.repos["tester/model"]
+    assert repo.files == {}
+
+    hub.fail_commits = False
+    python("-m", "bert_hf", *shlex.split(failed.stderr.rpartition("To try again: bert-hf")[2].splitlines()[0]))
+    assert (set(repo.files), repo.private, repo.commits) == (MODEL_FILES, True, 1)
+    assert repo.files["model.safetensors"] == weights(folder)
+    for private in ("confidential merger", str(tmp_path), "corpus.txt", WRITE_TOKEN):
+        assert [name for name, content in repo.files.items() if private.encode() in content] == []
