@@ -1,9 +1,11 @@
 """Writes a classifier or an encoder as one ONNX graph that takes any batch size and length."""
 
 import importlib.util
+import io
 import logging
 import warnings
 from collections.abc import Mapping
+from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +63,8 @@ def _trace(model: PreTrainedModel, output: str) -> Any:
     level = exporter_log.level
     exporter_log.setLevel(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        # The exporter warns about its own internals, and prints the whole graph when it fails.
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
             program: Any = torch.onnx.export(
                 _FirstOutput(model).eval(),
                 example,

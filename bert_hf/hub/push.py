@@ -42,6 +42,8 @@ _ANY_MODEL = (
 def model_files(folder: Path) -> list[Path]:
     """The files of `folder` that make up the model, and that alone may leave the machine."""
     allowed = _ALLOWED if (folder / "tokenizer.json").exists() else _ALLOWED + _OLD_TOKENIZER_FILES
+    if not (folder / "modeling_bert_hf.py").exists():  # an export has no code, so a layers.py there is the user's
+        allowed = tuple(name for name in allowed if name not in _CODE)
     return sorted(path for path in folder.glob("*") if path.is_file() and _matches(path.name, allowed))
 
 

@@ -2,6 +2,8 @@ import shlex
 import shutil
 
 import pytest
+from torch.testing import assert_close
+from transformers import AutoModelForMaskedLM, AutoTokenizer
 
 from bert_hf.arguments import PushArguments
 from bert_hf.commands.push import push as push_command
@@ -104,7 +106,8 @@ def test_pretraining_pushes_its_model_and_nothing_private(hub, python, tmp_path,
     folder = tmp_path / "model"
     command = ["-m", "bert_hf", "pretrain", "--train_file", tmp_path / "corpus.txt", "--output_dir", folder]
     command += ["--config_overrides", "num_hidden_layers=1,hidden_size=16,num_attention_heads=2,intermediate_size=16"]
-    command += ["--max_steps", 2, "--use_cpu", "--push_to_hub", "--hub_strategy", "all_checkpoints", "--hub_token"]
+    command += ["--max_steps", 2, "--save_strategy", "steps", "--save_steps", 1]
+    command += ["--use_cpu", "--push_to_hub", "--hub_strategy", "all_checkpoints", "--hub_token"]
 
     refused = python(*command, "hf_wrong", check=False)
     assert refused.returncode and "refused the token" in refused.stderr and "Traceback" not in refused.stderr
@@ -115,6 +118,9 @@ def test_pretraining_pushes_its_model_and_nothing_private(hub, python, tmp_path,
     assert failed.returncode and "safe on disk" in failed.stderr and "Traceback" not in failed.stderr
     repo = hub.repos["tester/model"]
     assert repo.files == {}
+    checkpoint = folder / "checkpoint-2"
+    assert_close(*(AutoModelForMaskedLM.from_pretrained(path).state_dict() for path in (checkpoint, folder)))
+    assert len({tuple(AutoTokenizer.from_pretrained(path).encode(sentence)) for path in (checkpoint, folder)}) == 1
 
     hub.fail_commits = False
     python("-m", "bert_hf", *shlex.split(failed.stderr.rpartition("To try again: bert-hf")[2].splitlines()[0]))

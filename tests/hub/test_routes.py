@@ -74,7 +74,9 @@ def test_without_the_package_offline(saved, check_routes, tmp_path):
 
 def test_without_the_package_by_repo_id(saved, check_routes, hub, tmp_path):
     export(ExportArguments(model_name_or_path=str(saved["modern"]), output_dir=str(tmp_path / "export")))
+    (tmp_path / "export/layers.py").write_text("the user's own")
     push(tmp_path / "export", "stock")
+    assert "layers.py" not in hub.repos["tester/stock"].files
     push(saved["classifier"], "own")
     routes = {"tester/stock": (saved["modern"], False), "tester/own": (saved["classifier"], True)}
     check_routes(routes, with_package=False)
