@@ -1,7 +1,7 @@
 """Each command's arguments. They stand apart from the commands, so that `--help` and `inspect` import no torch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from bert_hf.errors import InputError
@@ -32,6 +32,11 @@ class FileArguments:
             encoding=self.encoding,
             column_names=tuple(self.column_names) if self.column_names else None,
         )
+
+    def split_source(self, files: str | Sequence[str], split: str) -> "Source":
+        """The files given for a split. Of a saved data set with several splits, that one and never `train`."""
+        source = self.source(files)
+        return source.with_split(split) or replace(source, split=split)
 
 
 @dataclass(kw_only=True)
@@ -77,7 +82,7 @@ class RunArguments(TrainingDataArguments):
     def held_out_source(self, split: Literal["validation", "test"]) -> "Source | None":
         """The split's own files, or else that split of the data set that is trained on."""
         files = getattr(self, f"{split}_file")
-        return self.source(files) if files else self.training_source().with_split(split)
+        return self.split_source(files, split) if files else self.training_source().with_split(split)
 
 
 @dataclass(kw_only=True)

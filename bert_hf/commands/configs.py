@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
+from transformers.activations import ACT2FN
 
 from bert_hf.data.tokenizer import adopt, pair_separators
 from bert_hf.errors import InputError
@@ -35,7 +36,17 @@ def overrides(text: str | None) -> dict[str, Any]:
         number = isinstance(usual, float) and type(changes[name]) is int
         if type(changes[name]) is not type(usual) and not number:
             raise InputError(f"--config_overrides: {name} takes a value such as {json.dumps(usual)}, not {value}.")
+        if not _is_sensible(name, changes[name]):
+            raise InputError(f"--config_overrides: {name} cannot be {value}.")
     return changes
+
+
+def _is_sensible(name: str, value: Any) -> bool:
+    if isinstance(value, (bool, str)):
+        return name != "hidden_act" or value in ACT2FN
+    if name.endswith("dropout_prob"):
+        return 0 <= value < 1
+    return value > 0 or value == 0 and name == "type_vocab_size"
 
 
 def checked_length(length: int, config: BertHFConfig) -> int:

@@ -19,7 +19,7 @@ def evaluate(arguments: EvaluateArguments) -> dict[str, float]:
     """The `test_*` metrics. The baseline here always answers the test file's own commonest label."""
     if not arguments.test_file:
         raise InputError("Name the labelled texts, with --test_file.")
-    source = arguments.source(arguments.test_file)
+    source = arguments.split_source(arguments.test_file, "test")
     table = open_table(source, arguments.text_column_names or ())
     model, tokenizer = open_model(BertHFForSequenceClassification, arguments)
     config = model.config

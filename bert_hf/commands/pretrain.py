@@ -38,7 +38,7 @@ def pretrain(arguments: PretrainArguments) -> dict[str, float]:
     with Run(arguments) as run:
         texts = run.processes.in_turn(lambda: Texts(arguments, run.data_seed))
         size = arguments.model_size or run.choose("model_size", defaults.model_size(texts.size, run.device))
-        tokenizer = run.processes.in_turn(lambda: _tokenizer(arguments, texts, size, run.data_seed))
+        tokenizer = run.processes.in_turn(lambda: choose_tokenizer(arguments, texts, size, run.data_seed))
         set_seed(run.seed)
         model, length = run.processes.in_turn(lambda: _model(arguments, tokenizer, size))
         tokenizer = tokenizer_for(model.config, tokenizer)
@@ -66,7 +66,7 @@ def _refuse_contradictions(arguments: PretrainArguments) -> None:
                 raise InputError(f"--{name} is settled by --{source}. Leave one of them out.")
 
 
-def _tokenizer(arguments: PretrainArguments, texts: Texts, size: str, seed: int) -> PreTrainedTokenizerBase:
+def choose_tokenizer(arguments: PretrainArguments, texts: Texts, size: str, seed: int) -> PreTrainedTokenizerBase:
     if existing := arguments.tokenizer_name or arguments.model_name_or_path:
         return load_tokenizer(existing, arguments.trust_remote_code)
     settings = TokenizerSettings(

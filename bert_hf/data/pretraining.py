@@ -36,9 +36,10 @@ class PretrainingSamples:
         self.room = max_length - 2 - separators
         self.opening = np.array([tokenizer.cls_token_id], np.int32)
         self.closing = np.array([tokenizer.sep_token_id], np.int32)
-        self.available = segments.tokens.lengths * lines[segments.lines] > 0
+        self.available = lines[segments.lines]
         # A sample is named by its segment; a pair by its second one, which the first stands just before.
-        self.pool = np.flatnonzero(self.available & segments.follows if separators else self.available)
+        paired = self.available & segments.follows & np.roll(self.available, 1)
+        self.pool = np.flatnonzero(paired if separators else self.available)
         self.rows = subset(self.pool, most, seed)
         self.lengths = sum(self._fit(self.rows, self.rows)) + 2 + separators
         self.longest = max_length if separators else int(self.lengths.max(initial=0))

@@ -2,19 +2,22 @@
 
 import numpy as np
 
+_FEWEST_IN_A_STRETCH = 4
 _MOST_HELD_OUT = 5000  # rows that a default share holds out at most: more would only slow evaluation down
 
 
 def hold_out_documents(documents: np.ndarray, percentage: float | None, seed: int) -> np.ndarray:
-    """A mask of the rows held out, by whole documents. A single document cannot be split, and gives none."""
+    """A mask of the rows held out, by whole documents; or, if every document is far too long, the end of one."""
     sizes = np.bincount(documents)
     if percentage is None:
         wanted = np.clip(0.01 * len(documents), min(0.1 * len(documents), 500), _MOST_HELD_OUT)
     else:
         wanted = percentage / 100 * len(documents)
-    held = np.zeros(len(sizes), bool)
+    held, order = np.zeros(len(sizes), bool), np.random.default_rng(seed).permutation(len(sizes))
+    if sizes.min() > 2 * wanted >= 2 * _FEWEST_IN_A_STRETCH:  # a few books, or a stray blank line in a list of samples
+        end = sizes.cumsum()[order[0]]
+        return np.isin(np.arange(len(documents)), np.arange(end - round(wanted), end))
     if wanted and len(sizes) > 1:
-        order = np.random.default_rng(seed).permutation(len(sizes))
         # One huge document must not take most of the corpus with it.
         order = order[sizes[order] <= max(2 * wanted, sizes.min())]
         held[order[: min(sizes[order].cumsum().searchsorted(wanted) + 1, len(sizes) - 1)]] = True

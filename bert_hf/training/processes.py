@@ -1,5 +1,6 @@
 """The processes of one run, and what they tell each other."""
 
+import atexit
 import os
 from collections.abc import Callable
 from datetime import timedelta
@@ -20,7 +21,15 @@ T = TypeVar("T")
 def _host_group() -> Any:
     # On the host, so that talking never waits for the GPU; with no time-out to speak of, since preparing data can take
     # hours. A process that dies closes its sockets, which ends the others at once.
+    atexit.register(_leave)
     return distributed.new_group(backend="gloo", timeout=timedelta(days=20))
+
+
+def _leave() -> None:
+    """A group's threads must end before the interpreter does, or they abort the process."""
+    _host_group.cache_clear()
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
 
 
 class Processes:
@@ -43,18 +52,17 @@ class Processes:
         self.device = torch.device("cpu") if cpu else state.device
         self.rank, self.count, self.local_rank = state.process_index, state.num_processes, state.local_process_index
         self.is_main = self.rank == 0
-        self._group = _host_group() if self.count > 1 else None
 
     def sum(self, values: np.ndarray) -> np.ndarray:
         if self.count > 1:
             values = values.copy()
-            distributed.all_reduce(torch.from_numpy(values), group=self._group)
+            distributed.all_reduce(torch.from_numpy(values), group=_host_group())
         return values
 
     def gather(self, value: T) -> list[T]:
         values = [value] * self.count
         if self.count > 1:
-            distributed.all_gather_object(values, value, group=self._group)
+            distributed.all_gather_object(values, value, group=_host_group())
         return values
 
     def together(self, function: Callable[[], T], takes_part: bool = True) -> T:

@@ -1,0 +1,65 @@
+"""The data and the model that both sides get. bert-hf's own preparation makes them, so both see the same tokens."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from bert_hf.arguments import ClassifyArguments, PretrainArguments
+from bert_hf.commands.labelled_data import LabelledData, encoder_for
+from bert_hf.commands.pretrain import choose_tokenizer
+from bert_hf.commands.pretraining_data import PretrainingData, Texts
+from bert_hf.data.reading import Source, read_corpus
+from bert_hf.data.tokenizer import adopt
+from bert_hf.hub.loading import load_tokenizer
+from bert_hf.model import BertHFConfig
+from bert_hf.recipes import with_recipe
+
+SEED = 42
+
+
+@dataclass
+class Paths:
+    data: Path  # with the folders cornell, imdb and italian
+    work: Path
+
+    def find(self, pattern: str) -> list[str]:
+        found = sorted(map(str, self.data.glob(pattern)))
+        if not found:
+            raise SystemExit(f"There is no {pattern} in {self.data}. docs/performance.md says where to get it.")
+        return found
+
+    def full_rows(self) -> list[str]:
+        """Reviews joined into very long lines, which then split into rows with no padding."""
+        path = self.work / "full_rows.txt"
+        if not path.exists():
+            reviews = read_corpus(Source(tuple(self.find("imdb/unlabelled.txt*")))).dataset["text"][:]
+            lines = (" ".join(reviews[start : start + 500]) for start in range(0, len(reviews), 500))
+            path.write_text("\n".join(lines), encoding="utf-8")
+        return [str(path)]
+
+    def bert_base(self) -> str:
+        """BERT-base's shape with random weights, which train as fast as real ones, and a tokenizer of its size."""
+        folder = self.work / "bert-base"
+        if not (folder / "model.safetensors").exists():
+            flags = PretrainArguments(train_file=self.find("imdb/unlabelled.txt*"), vocab_size=30522)
+            tokenizer = choose_tokenizer(flags, Texts(flags, SEED), "base", SEED)
+            adopt(tokenizer, model_max_length=512).save_pretrained(folder)
+            transformers.BertForSequenceClassification(transformers.BertConfig()).save_pretrained(folder)
+        return str(folder)
+
+
+def pretraining_data(flags: dict[str, Any]) -> tuple[Any, PretrainingData]:
+    arguments = PretrainArguments(**flags)
+    arguments = with_recipe(replace(arguments, recipe=arguments.recipe or "modern"))
+    texts = Texts(arguments, SEED)
+    tokenizer = choose_tokenizer(arguments, texts, arguments.model_size or "base", SEED)
+    return tokenizer, PretrainingData(arguments, texts, tokenizer, arguments.max_seq_length or 128, SEED)
+
+
+def classification_data(flags: dict[str, Any]) -> tuple[Any, Any]:
+    arguments = with_recipe(ClassifyArguments(**flags))
+    tokenizer = load_tokenizer(str(arguments.model_name_or_path))
+    encoder = encoder_for(BertHFConfig(max_seq_length=arguments.max_seq_length), tokenizer)
+    return tokenizer, LabelledData(arguments, SEED).training.samples(encoder)

@@ -1,0 +1,174 @@
+"""Training steps in their steady state, data loading included."""
+
+import tempfile
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from benchmarks import inputs, stock
+from benchmarks.jobs import DEVICE, ON_GPU, clock, finish, my_turn, peak_gigabytes, side_by_side
+from benchmarks.stock import Setup
+from bert_hf.arguments import ClassifyArguments, PretrainArguments
+from bert_hf.commands.classify import classify
+from bert_hf.commands.pretrain import pretrain
+from bert_hf.training.defaults import flops_per_token
+from bert_hf.training.device import fast_dtype
+
+
+@dataclass
+class Row:
+    title: str
+    flags: dict[str, Any]  # bert-hf's arguments, from which the stock side takes its data too
+    batch: int
+    length: int
+    cycle: int  # how many batches stand for the spread of the samples' lengths
+    layers: int = 12
+    dropout: float = 0.1
+    also: dict[str, dict[str, Any]] = field(default_factory=dict)  # our runs beside the default one
+
+    @property
+    def classifies(self) -> bool:
+        return "model_name_or_path" in self.flags
+
+
+def rows(paths: inputs.Paths, names: list[str]) -> dict[str, Row]:
+    def cornell(batch: int, cycle: int) -> Row:
+        flags = {"recipe": "cornell", "train_file": paths.find("cornell")}
+        return Row(f"Cornell pairs, 2x768, batch {batch}", flags, batch, 64, 20 if ON_GPU else cycle, layers=2)
+
+    def full(batch: int) -> Row:
+        flags = {"train_file": paths.full_rows(), "model_size": "base", "max_seq_length": 128}
+        title, adamw = f"Full rows of 128, 12x768, batch {batch}", {"bert-hf, AdamW": {"muon": False}}
+        return Row(title, flags, batch, 128, 8 if ON_GPU else 3, dropout=0.0, also=adamw)
+
+    def classifier(title: str, batch: int, length: int) -> Row:
+        data = {"train_file": paths.find("imdb/train.csv*"), "max_seq_length": length}
+        flags = {"model_name_or_path": paths.bert_base(), **data}
+        return Row(f"Classifier, BERT-base, {title}", flags, batch, length, 12 if ON_GPU else 6)
+
+    reviews = 32 if ON_GPU else 8
+    makers = {
+        "cornell": lambda: cornell(32, 16),
+        "cornell512": lambda: cornell(512, 4),
+        "full": lambda: full(128 if ON_GPU else 16),
+        "short": lambda: classifier("16x64", 16, 64),
+        "reviews": lambda: classifier(f"{reviews} reviews up to 512", reviews, 512),
+    }
+    return {name: makers[name]() for name in names}
+
+
+def setups(row: Row) -> dict[str, Setup]:
+    """On a CPU, compiling gains nothing and plain attention can beat the fused kernel; on a GPU it is the reverse."""
+    found = {"tutorial": Setup(tutorial=True)}
+    for family in ("bert",) if row.classifies else ("bert", "modernbert"):
+        found[family] = Setup(family, cudnn=row.dropout == 0)
+        if ON_GPU:
+            found[f"{family}, compiled"] = Setup(family, cudnn=row.dropout == 0, compile="default")
+        else:
+            found[f"{family}, eager attention"] = Setup(family, attention="eager")
+    if ON_GPU and row.batch * row.length <= 2048:
+        found["bert, compiled with CUDA graphs"] = Setup(cudnn=True, compile="reduce-overhead")
+    return found
+
+
+class Stopwatch(transformers.TrainerCallback):
+    """Times the steps after the warm-up, and ends the job. `describe` gets Trainer's objects and counts the tokens."""
+
+    def __init__(self, warm: int, timed: int, describe: Any) -> None:
+        self.warm, self.timed, self.describe, self.turn = warm, timed, describe, ExitStack()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        if state.global_step == self.warm - 1 - 4 * ON_GPU:  # the last warm-up steps refill caches after the wait
+            self.turn.enter_context(my_turn())
+        if state.global_step == self.warm:
+            self.start = clock()
+        if state.global_step == self.warm + self.timed:
+            seconds = clock() - self.start
+            found = self.describe(**objects)
+            speeds = {"ms": 1000 * seconds / self.timed, "tokens_per_second": found.pop("tokens") / seconds}
+            finish(speeds | found | {"gigabytes": peak_gigabytes()})
+
+
+def time_ours(row: dict[str, Any], changes: dict[str, Any]) -> None:
+    spec = Row(**row)
+    steps = int(np.clip(2e6 / (spec.batch * spec.length), 60, 500)) if ON_GPU else spec.cycle
+    warm = steps if ON_GPU else 2
+
+    def describe(model: Any, train_dataloader: Any, **_: Any) -> dict[str, float]:
+        data, requests = train_dataloader.dataset, islice(train_dataloader.batch_sampler, warm, warm + steps)
+        lengths = np.concatenate([data.__getitems__(request)["lengths"] for request in requests])
+        config = model.config
+        attention = 12 * config.num_hidden_layers * config.hidden_size * (lengths**2).sum() / lengths.sum()
+        return {"tokens": int(lengths.sum()), "flops": flops_per_token(config, data.packer.target_share) + attention}
+
+    transformers.trainer.DEFAULT_CALLBACKS.append(Stopwatch(warm, steps, describe))
+    training = {"per_device_train_batch_size": spec.batch} | changes.pop("training", {})
+    flags = spec.flags | changes | {"output_dir": tempfile.mkdtemp(), "training": training}
+    classify(ClassifyArguments(**flags)) if spec.classifies else pretrain(PretrainArguments(**flags))
+
+
+def time_stock(row: dict[str, Any], setup: dict[str, Any]) -> None:
+    spec, chosen = Row(**row), Setup(**setup)
+    if spec.classifies:
+        (tokenizer, source), masking = inputs.classification_data(spec.flags), None
+        model = transformers.BertForSequenceClassification.from_pretrained(
+            spec.flags["model_name_or_path"], attn_implementation=chosen.attention
+        )
+    else:
+        tokenizer, data = inputs.pretraining_data(spec.flags)
+        source, masking = data.training, data.probability
+        model = stock.masked_model(chosen, tokenizer, spec.layers, 768, spec.dropout, data.has_pairs)
+
+    # Perfect length grouping: batches cut from the sorted samples, at even spaces, so that they stand for an epoch.
+    timed = 3 * spec.cycle if ON_GPU else 1 if chosen.tutorial else spec.cycle
+    warm = spec.cycle + 8 if ON_GPU else 2
+    order = np.argsort(-source.lengths, kind="stable")
+    middles = ((np.arange(spec.cycle) + 0.5) / spec.cycle * len(order)).astype(int)
+    samples = stock.features(source, np.concatenate([order[middle:][: spec.batch] for middle in middles]), chosen)
+    cycle = [samples[start : start + spec.batch] for start in range(0, len(samples), spec.batch)]
+    stream = [sample for step in range(warm + timed + 1) for sample in cycle[step % spec.cycle]]
+    tokens = timed * sum(len(sample["input_ids"]) for sample in samples) / spec.cycle
+
+    options = {"per_device_train_batch_size": spec.batch, "train_sampling_strategy": "sequential"}
+    trainer = stock.trainer(chosen, model, tokenizer, stream, spec.length, masking, **options)
+    trainer.add_callback(Stopwatch(warm, timed, lambda **_: {"tokens": tokens}))
+    trainer.train()
+
+
+def matrix_rate() -> float:
+    """FLOP/s of a large matrix product in the device's fast precision, the best of five."""
+    size = 8192 if ON_GPU else 2048
+    matrix, best = torch.randn(size, size, device=DEVICE).to(fast_dtype(DEVICE)), 0.0
+    for _ in range(5):
+        start = clock()
+        for _ in range(5):
+            matrix @ matrix
+        best = max(best, 10 * size**3 / (clock() - start))
+    return best
+
+
+def run(paths: inputs.Paths, names: list[str], ours_only: bool = False) -> dict[str, Any]:
+    """The rows given in one call warm up together on a GPU, so they must fit in its memory together."""
+    calls = {}
+    for row in rows(paths, names).values():
+        (inputs.classification_data if row.classifies else inputs.pretraining_data)(row.flags)  # fills the cache
+        for name, changes in ({"bert-hf": {}} | row.also).items():
+            calls[f"{row.title}: {name}"] = time_ours, {"row": asdict(row), "changes": changes}
+        for name, setup in {} if ours_only else setups(row).items():
+            calls[f"{row.title}: {name}"] = time_stock, {"row": asdict(row), "setup": asdict(setup)}
+    tables: dict[str, Any] = {}
+    for key, result in side_by_side(paths.work, calls).items():
+        title, name = key.split(": ")
+        tables.setdefault(title, {})[name] = result
+    rate = matrix_rate()
+    for table in tables.values():
+        flops = table["bert-hf"].get("flops", 0)
+        for result in table.values():
+            result.pop("flops", None), result.pop("process_seconds", None)
+            result["share_of_matrix_rate"] = result.get("tokens_per_second", 0) * flops / rate
+    return tables | {"Matrix product": {"measured": {"tflops": rate / 1e12}}}

@@ -1,0 +1,128 @@
+"""How long bert-hf takes to reach the held-out loss of a stock run. Every run is complete, its rate decayed to zero."""
+
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import transformers
+from matplotlib.figure import Figure
+
+from benchmarks import inputs, stock
+from benchmarks.jobs import DEVICE, ON_GPU, Job, clock, my_turn, side_by_side
+from benchmarks.stock import Setup
+from bert_hf.arguments import PretrainArguments
+from bert_hf.commands.pretrain import pretrain
+from bert_hf.hub.loading import load_model
+from bert_hf.model import BertHFForPreTraining
+from bert_hf.training.defaults import PRETRAINING, SIZES
+from bert_hf.training.device import fast_dtype
+from bert_hf.training.inference import Inference
+
+_ATTENTION = "sdpa" if ON_GPU else "eager"
+# The set-up, its masking, its dropout, and the three rates to try
+BASELINES = {
+    "stock BERT": (Setup("bert", attention=_ATTENTION), 0.15, 0.1, (3e-4, 6e-4, 1.2e-3)),
+    "stock ModernBERT": (Setup("modernbert", attention=_ATTENTION), 0.3, 0.0, (1e-3, 2e-3, 4e-3)),
+    "stock ModernBERT with Muon": (Setup("modernbert", attention=_ATTENTION, muon=True), 0.3, 0.0, (1e-3, 2e-3, 4e-3)),
+}
+_OUR_SHARES = (1 / 20, 1 / 10, 1 / 5, 1 / 3, 1 / 2, 3 / 4, 1)  # of the baselines' time
+
+
+class _ByTheClock(transformers.TrainerCallback):
+    """Gives a stock run what --max_minutes gives ours: warm-up and linear decay over a stretch of time."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, optimizer: Any = None, **_: Any) -> None:
+        if not state.global_step:
+            self.start = clock()
+        self.share = (time.perf_counter() - self.start) / self.seconds
+        warmup = PRETRAINING["warmup_steps"]
+        for group in optimizer.param_groups:
+            group["lr"] = args.learning_rate * max(0.0, min(self.share / warmup, (1 - self.share) / (1 - warmup)))
+        control.should_training_stop = self.share >= 1
+
+
+def train_stock(
+    flags: dict[str, Any], name: str, rate: float, batch: int, seconds: float | None = None, steps: int | None = None
+) -> dict[str, float]:
+    """For `seconds`, alone on the device; or for `steps`, which needs no quiet."""
+    (setup, masking, dropout, _), (tokenizer, data) = BASELINES[name], inputs.pretraining_data(flags)
+    transformers.set_seed(inputs.SEED)
+    model = stock.masked_model(setup, tokenizer, *SIZES[flags["model_size"]][:2], dropout)
+    rows = stock.features(data.training, np.arange(len(data.training)), setup)
+    options = PRETRAINING | {"learning_rate": rate, "per_device_train_batch_size": batch, "max_steps": steps or 10**9}
+    trainer = stock.trainer(
+        setup, model, tokenizer, rows, 128, masking, train_sampling_strategy="group_by_length", **options
+    )
+    if seconds:
+        trainer.add_callback(timer := _ByTheClock(seconds))
+        with my_turn():
+            trainer.train()
+            seconds = clock() - timer.start
+    else:
+        trainer.train()
+    # Scored by the same code, on the same masks.
+    model.save_pretrained(trainer.args.output_dir)
+    scored = load_model(BertHFForPreTraining, trainer.args.output_dir, new_head=False).to(DEVICE)
+    metrics = Inference(scored, fast_dtype(DEVICE)).pretraining_metrics(data.validation, data.frequency_losses)
+    return {"loss": metrics["mlm_loss"], "seconds": seconds or 0, "steps": trainer.state.global_step, "rate": rate}
+
+
+def train_ours(flags: dict[str, Any], seconds: float, folder: str | None = None) -> dict[str, float]:
+    arguments = PretrainArguments(**flags, max_minutes=seconds / 60, output_dir=folder or tempfile.mkdtemp())
+    results = pretrain(arguments)
+    return {"loss": results["eval_mlm_loss"], "seconds": results["train_runtime"], "steps": results["train_steps"]}
+
+
+def sweep(paths: inputs.Paths, flags: dict[str, Any], names: list[str], batch: int, steps: int) -> dict[str, Any]:
+    """Each baseline at each of its rates. Only losses count here, so on a GPU all run at once."""
+    inputs.pretraining_data(flags)
+    calls = {
+        f"{name}, rate {rate}": (
+            train_stock,
+            {"flags": flags, "name": name, "rate": rate, "batch": batch, "steps": steps},
+        )
+        for name in names
+        for rate in BASELINES[name][3]
+    }
+    return side_by_side(paths.work, calls)
+
+
+def run(paths: inputs.Paths, flags: dict[str, Any], rates: dict[str, float], batch: int, seconds: float) -> dict:
+    inputs.pretraining_data(flags)
+    common = {"flags": flags, "batch": batch, "seconds": seconds}
+    theirs = side_by_side(
+        paths.work, {name: (train_stock, common | {"name": name, "rate": rates[name]}) for name in rates}
+    )
+    ours: list[dict[str, float]] = []
+    for share in _OUR_SHARES:
+        ours.append(Job(paths.work, f"ours {share}", train_ours, flags=flags, seconds=share * seconds).result())
+        if ours[-1]["loss"] <= min(result["loss"] for result in theirs.values()):
+            break
+    for result in theirs.values():
+        result["ratio"] = result["seconds"] / seconds_to_reach(result["loss"], ours)
+    return theirs | {f"bert-hf, {result['seconds']:.0f} s": result for result in ours}
+
+
+def seconds_to_reach(loss: float, runs: list[dict[str, float]]) -> float:
+    """Between the two runs around that loss, linearly in log time; never less than the shortest run took."""
+    losses, seconds = (np.array([run[key] for run in reversed(runs)]) for key in ("loss", "seconds"))
+    return float(np.exp(np.interp(loss, losses, np.log(seconds), left=np.nan)))
+
+
+def plot(tables: dict[str, dict[str, Any]], path: Path) -> None:
+    figure = Figure(figsize=(5.5 * len(tables), 4), layout="constrained")
+    for axes, (title, table) in zip(figure.subplots(1, len(tables), squeeze=False)[0], tables.items(), strict=True):
+        ours = [(run["seconds"], run["loss"]) for name, run in table.items() if name.startswith("bert-hf")]
+        axes.plot(*zip(*ours, strict=True), "o-", label="bert-hf")
+        for name in table.keys() & BASELINES.keys():
+            colour = f"C{1 + list(BASELINES).index(name)}"
+            axes.plot(table[name]["seconds"], table[name]["loss"], "s", color=colour, label=name)
+            axes.axhline(table[name]["loss"], color=colour, linestyle=":", linewidth=1)
+        axes.set(title=title, xscale="log", xlabel="seconds; each point is a complete run", ylabel="held-out MLM loss")
+        axes.legend()
+    figure.savefig(path, dpi=100)

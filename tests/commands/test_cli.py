@@ -1,0 +1,51 @@
+import json
+
+import pytest
+
+from bert_hf.arguments import PretrainArguments
+from bert_hf.cli import main
+from bert_hf.flags import parse_flags
+from tests.support import finish, start
+
+
+def test_only_the_flags_given_are_set():
+    words = "--train_file a b --whole_word_mask --cuda_graphs false --learning_rate 1e-3 --gradient_checkpointing"
+    assert parse_flags(PretrainArguments, words.split()) == {
+        "train_file": ["a", "b"],
+        "whole_word_mask": True,
+        "cuda_graphs": False,
+        "training": {"learning_rate": 1e-3, "gradient_checkpointing": True},
+    }
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("pretrain --learning_rat 1", "did you mean --learning_rate"),
+        ("pretrain --train_file x.txt", "with --output_dir"),
+        ("classify --output_dir x", "--model_name_or_path"),
+        ("predict --model_name_or_path x", "either --text or --input_file"),
+        ("inspect --train_file missing.csv", "missing.csv: there is no such file"),
+        ("train", "train is not a command"),
+    ],
+)
+def test_mistakes_end_in_a_message(words, message):
+    with pytest.raises(SystemExit, match=message):
+        main(words.split())
+
+
+def test_help_and_inspect_import_no_torch(reviews):
+    script = (
+        "import contextlib, sys; from bert_hf.cli import main\n"
+        "with contextlib.suppress(SystemExit): main(['classify', '--help'])\n"
+        "main(['inspect', '--train_file', sys.argv[1]])\n"
+        "assert not {'torch', 'transformers'} & set(sys.modules)"
+    )
+    output = finish(start("-c", script, reviews))
+    assert "--adapt_epochs" in output and "--learning_rate" in output and '"rows": 120' in output
+
+
+def test_the_demo_runs_offline(tmp_path):
+    output = finish(start("-m", "bert_hf", "demo", "--output_dir", tmp_path))
+    predictions = json.loads(output[output.rindex("\n[\n") :])
+    assert [row["prediction"] for row in predictions] == ["positive", "negative"] * 2

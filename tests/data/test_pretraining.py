@@ -1,0 +1,161 @@
+"""Tokenizer, masks and pairs, from a file to drawn samples."""
+
+import unicodedata
+
+import numpy as np
+import pytest
+
+from bert_hf.arguments import PretrainArguments
+from bert_hf.commands.pretrain import choose_tokenizer
+from bert_hf.commands.pretraining_data import PretrainingData, Texts
+from bert_hf.data.ragged import IGNORED
+from bert_hf.errors import InputError
+from tests.support import finish, start
+
+
+def prepare(path, length=32, seed=0, **flags):
+    flags = {
+        "vocab_size": 290 if flags.get("tokenizer_type") == "bpe" else 70,
+        "validation_split_percentage": 0,
+        **flags,
+    }
+    arguments = PretrainArguments(train_file=[str(path)], **flags)
+    texts = Texts(arguments, 0)
+    tokenizer = choose_tokenizer(arguments, texts, "tiny", 0)
+    return tokenizer, PretrainingData(arguments, texts, tokenizer, length, seed)
+
+
+def write(tmp_path, text):
+    (tmp_path / "text.txt").write_text(text, "utf-8")
+    return tmp_path / "text.txt"
+
+
+def everything(source, epoch=0):
+    return source.draw(np.arange(len(source)), epoch)
+
+
+def unmasked(samples):
+    ids = np.where(samples.targets == IGNORED, samples.input_ids, samples.targets)
+    return [row.tolist() for row in np.split(ids, samples.lengths.cumsum()[:-1])]
+
+
+@pytest.mark.parametrize("kind", ["wordpiece", "bpe"])
+def test_whole_words_are_masked_80_10_10(corpus, kind):
+    tokenizer, data = prepare(corpus, 200, tokenizer_type=kind, whole_word_mask=True, mlm_probability=0.3)
+    draws = [everything(data.training, epoch) for epoch in range(20)]
+    inputs, targets = (np.concatenate([getattr(part, name) for part in draws]) for name in ("input_ids", "targets"))
+    chosen, ids = targets != IGNORED, np.where(targets == IGNORED, inputs, targets)
+    special = np.isin(ids, tokenizer.all_special_ids)
+    pieces = tokenizer.convert_ids_to_tokens(ids.tolist())
+    continues = np.array([p.startswith("##") if kind == "wordpiece" else p[0] not in "Ġ." for p in pieces])
+    continues &= ~special & ~np.roll(special, 1)
+    assert continues.mean() > 0.2 and (chosen == np.roll(chosen, 1))[continues].all()
+    assert not chosen[special].any() and chosen[~special].mean() == pytest.approx(0.3, abs=0.01)
+    hidden, kept = inputs[chosen] == tokenizer.mask_token_id, inputs[chosen] == targets[chosen]
+    assert (hidden.mean(), kept.mean()) == pytest.approx((0.8, 0.1), abs=0.012)
+    assert not np.isin(inputs[chosen][~hidden], tokenizer.all_special_ids).any()
+
+
+def test_draws_depend_on_seed_epoch_and_row_alone(corpus):
+    source = prepare(corpus, objective="mlm+nsp")[1].training
+    whole = everything(source, epoch=3)
+    singly = [source.draw(np.array([index]), 3) for index in range(len(source))]
+    assert np.array_equal(whole.input_ids, np.concatenate([part.input_ids for part in singly]))
+    assert not np.array_equal(whole.labels, everything(source, epoch=4).labels)
+    assert not np.array_equal(
+        whole.labels, everything(prepare(corpus, seed=1, objective="mlm+nsp")[1].training, 3).labels
+    )
+
+
+@pytest.mark.parametrize("objective", ["mlm", "mlm+nsp"])
+def test_static_masking_repeats_the_first_epoch(corpus, objective):
+    first = everything(prepare(corpus, objective=objective)[1].training)
+    later = everything(prepare(corpus, objective=objective, masking="static")[1].training, epoch=5)
+    np.testing.assert_equal(vars(later), vars(first))
+
+
+def test_evaluation_masks_ignore_the_runs_masking(corpus):
+    plain = everything(prepare(corpus, validation_split_percentage=50)[1].validation)
+    flags = {"seed": 9, "mlm_probability": 0.6, "whole_word_mask": True, "validation_split_percentage": 50}
+    np.testing.assert_equal(vars(everything(prepare(corpus, **flags)[1].validation)), vars(plain))
+    assert (plain.targets != IGNORED).sum() / (plain.lengths - 2).sum() == pytest.approx(0.15, abs=0.025)
+
+
+def test_no_negative_is_the_true_reply_and_no_positive_crosses_documents(tmp_path):
+    dialogs = {f"question {n}": "yes." if n % 4 else f"answer {n}" for n in range(200)}
+    path = write(tmp_path, "\n\n".join(f"{question}\n{reply}" for question, reply in dialogs.items()))
+    tokenizer, data = prepare(path, objective="mlm+nsp", vocab_size=500)
+    assert len(data.training) == data.report["pairs"] == 200
+    labels = []
+    for epoch in range(5):
+        samples = everything(data.training, epoch)
+        for ids, first, label in zip(unmasked(samples), samples.first_lengths, samples.labels, strict=True):
+            question, reply = tokenizer.decode(ids[1 : first - 1]), tokenizer.decode(ids[first:-1])
+            assert (reply.replace(" .", ".") == dialogs[question]) == (label == 0)
+            labels.append(label)
+    assert np.mean(labels) == pytest.approx(0.5, abs=0.05)
+
+
+def test_nsp_on_documents_of_one_line_is_refused(tmp_path):
+    with pytest.raises(InputError, match="NSP needs documents of two lines"):
+        prepare(write(tmp_path, "one line\nanother line\n" + "long " * 99), objective="mlm+nsp")
+
+
+def test_two_long_segments_both_survive(tmp_path):
+    path = write(tmp_path, "left " * 100 + "\n" + "right " * 100 + "\n\nleft")
+    tokenizer, data = prepare(path, 64, objective="mlm+nsp", long_pairs="truncate")
+    [ids] = unmasked(everything(data.training))
+    assert tokenizer.convert_ids_to_tokens(ids) == ["[CLS]", *["left"] * 31, "[SEP]", *["right"] * 30, "[SEP]"]
+    assert [data.report[f"tokens_{part}"] for part in ("read", "kept", "dropped")] == [201, 61, 140]
+
+
+@pytest.mark.parametrize("objective", ["mlm", "mlm+nsp"])
+def test_long_lines_are_split_and_lose_nothing(tmp_path, objective):
+    text = " ".join(f"w{n % 7}" for n in range(500))
+    tokenizer, data = prepare(write(tmp_path, f"{text}\n\nw1\nw2"), objective=objective)
+    assert (data.report["tokens_kept"], data.report["tokens_dropped"]) == (502, 0)
+    rows = unmasked(everything(data.training))
+    assert max(map(len, rows)) <= 32
+    if objective == "mlm":
+        assert tokenizer.decode([token for row in rows for token in row[1:-1]]) == f"{text} w1 w2"
+
+
+def test_a_literal_special_token_stays_text(tmp_path):
+    tokenizer, data = prepare(write(tmp_path, "write [SEP] or [MASK] here\n" * 3))
+    assert tokenizer.decode(unmasked(everything(data.training))[0]) == "[CLS] write [ sep ] or [ mask ] here [SEP]"
+
+
+def test_accents_survive_and_the_last_line_counts(tmp_path):
+    path = write(tmp_path, "si e\n" * 3000 + "Sì è Sì è ж")
+    tokenizer, _ = prepare(path)
+    assert tokenizer.tokenize(unicodedata.normalize("NFD", "Sì si È e ж")) == ["sì", "si", "è", "e", "ж"]
+    bytewise, _ = prepare(path, tokenizer_type="bpe")
+    assert bytewise.convert_ids_to_tokens(range(5)) == ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+    assert (
+        bytewise.decode(bytewise.encode("Perché è così, CITTÀ?"), skip_special_tokens=True) == "Perché è così, CITTÀ?"
+    )
+
+
+def test_the_tokenizer_never_sees_held_out_text(tmp_path):
+    letters = "абвгдежзик"
+    tokenizer, data = prepare(write(tmp_path, "\n".join(letters)), validation_split_percentage=30)
+    assert sum(letter in tokenizer.get_vocab() for letter in letters) == len(data.training) == 7
+
+
+def test_a_large_corpus_is_sampled_for_the_tokenizer(tmp_path, monkeypatch):
+    monkeypatch.setattr("bert_hf.data.tokenizer.SAMPLE_BYTES", 10)
+    letters = "абвгдежзиклмнопрстуф"
+    vocabulary = prepare(write(tmp_path, "\n".join(letters)))[0].get_vocab()
+    assert sum(letter in vocabulary for letter in letters) == 5
+
+
+def test_training_the_tokenizer_twice_gives_the_same_file(tmp_path):
+    script = (
+        "import hashlib; from tests.data.test_pretraining import prepare\n"
+        "for kind, size in (('wordpiece', 600), ('bpe', 600)):\n"
+        "    tokenizer = prepare('bert_hf/sample/film_talk.txt', tokenizer_type=kind, vocab_size=size)[0]\n"
+        "    print('hash', hashlib.sha1(tokenizer.backend_tokenizer.to_str().encode()).hexdigest())"
+    )
+    runs = [start("-c", script, HF_DATASETS_CACHE=str(tmp_path / name)) for name in "ab"]
+    first, second = ([line for line in finish(run).splitlines() if line.startswith("hash")] for run in runs)
+    assert len(first) == 2 and first == second

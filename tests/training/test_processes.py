@@ -1,0 +1,112 @@
+"""Two real ranks on the CPU, through `accelerate launch`."""
+
+import csv
+import json
+import os
+import signal
+import time
+
+import psutil
+import pytest
+
+from bert_hf.errors import InputError
+from tests.support import TINY, assert_same_weights, classify_tiny, finish, history, pretrain_tiny, start
+from tests.training.test_step import SGD
+
+
+def flags(**options):
+    return [word for name, value in options.items() for word in (f"--{name}", value)]
+
+
+def pretraining(corpus, folder, **options):
+    usual = {"train_file": corpus, "output_dir": folder, "config_overrides": TINY, "vocab_size": 90, "bf16": False}
+    return ["run_pretrain.py", *flags(**usual | {"max_seq_length": 32} | options)]
+
+
+def assert_same_run(first, second):
+    assert history(first, "loss") == pytest.approx(history(second, "loss"), rel=1e-4)
+    assert_same_weights(first, second, 1e-4)
+    results = [json.loads((folder / "all_results.json").read_text()) for folder in (first, second)]
+    timeless = [{k: v for k, v in found.items() if "runtime" not in k and "second" not in k} for found in results]
+    assert timeless[0] == pytest.approx(timeless[1], rel=1e-3)
+
+
+@pytest.mark.parametrize("objective", ["mlm", "mlm+nsp"])
+def test_pretraining_on_two_ranks_equals_one(tmp_path, corpus, objective):
+    # The third step has one sample, so one rank has none.
+    options = SGD | {"objective": objective, "max_train_samples": 17, "max_steps": 4}
+    split = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "per_device_eval_batch_size": 3}
+    words = pretraining(corpus, tmp_path / "two", **options, **split)
+    output = finish(start(*words, ranks=2, HF_DATASETS_CACHE=str(tmp_path / "cache")))
+    assert output.count("Training the tokenizer") == 1 and "processes 2" in output
+    assert len(list((tmp_path / "cache").rglob("prepared/*.arrow"))) == 1
+    pretrain_tiny(corpus, tmp_path / "one", **options)
+    assert_same_run(tmp_path / "one", tmp_path / "two")
+
+
+def test_classifying_on_two_ranks_equals_one_and_counts_each_row_once(tmp_path, encoder, reviews):
+    test = tmp_path / "test.csv"
+    test.write_text(
+        "text,label\n" + "".join(f"{'film ' * (n * 7 % 11)}yes,{'good' if n % 3 else 'bad'}\n" for n in range(11))
+    )
+    options = SGD | {"max_steps": 4, "max_train_samples": 17, "per_device_eval_batch_size": 4, "learning_rate": 0.05}
+    files = {"model_name_or_path": encoder, "train_file": reviews, "test_file": test, "output_dir": tmp_path / "two"}
+    words = flags(**files, **options, per_device_train_batch_size=4, bf16=False, adapt_epochs=1)
+    finish(start("-m", "bert_hf", "classify", *words, ranks=2))
+    classify_tiny(encoder, reviews, tmp_path / "one", test_file=[str(test)], adapt_epochs=1, **options)
+    assert_same_run(tmp_path / "one", tmp_path / "two")
+
+    def column(run, file, name):
+        return [row[name] for row in csv.DictReader((tmp_path / run / file).read_text().splitlines())]
+
+    assert column("two", "per_class.csv", "support") == ["4", "7"]
+    assert column("two", "mistakes.csv", "row") == column("one", "mistakes.csv", "row") != []
+
+
+def test_a_signal_to_one_rank_saves_all_and_the_resume_is_exact(tmp_path, corpus):
+    options = {"config_overrides": f"{TINY},hidden_dropout_prob=0.1", "max_steps": 150, "save_steps": 10}
+    finish(start(*pretraining(corpus, tmp_path / "whole", **options), ranks=2))
+    words = pretraining(corpus, tmp_path / "stopped", **options)
+    launcher = start(*words, ranks=2)
+    while not list((tmp_path / "stopped").glob("checkpoint-*")) and launcher.poll() is None:
+        time.sleep(0.01)
+    [second] = [child for child in psutil.Process(launcher.pid).children() if child.environ().get("RANK") == "1"]
+    os.kill(second.pid, signal.SIGTERM)
+    assert "Stopped and saved" in finish(launcher, status=1)
+    assert "Resuming from" in finish(start(*words, ranks=2))
+    assert_same_weights(tmp_path / "whole", tmp_path / "stopped")
+
+
+def test_ranks_wait_out_a_slow_preparation_and_share_its_error(tmp_path):
+    script = tmp_path / "slow.py"
+    script.write_text(
+        "import time\n"
+        "from bert_hf.errors import InputError\n"
+        "from bert_hf.training.processes import Processes, _host_group\n"
+        "processes = Processes()\n"
+        "print('group waits', _host_group()._get_backend(processes.device).options._timeout.days, 'days')\n"
+        "def prepare():\n"
+        "    time.sleep(1)\n"
+        "    raise InputError(f'bad row, met by rank {processes.rank}')\n"
+        "try:\n"
+        "    processes.in_turn(prepare)\n"
+        "except InputError as error:\n"
+        "    print(f'rank {processes.rank} stops: {error}')\n"
+    )
+    output = finish(start(script, ranks=2))
+    assert "group waits 20 days" in output
+    assert all(f"rank {rank} stops: bad row, met by rank 0" in output for rank in (0, 1))
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "message"),
+    [
+        ("WORLD_SIZE", "2", "have not joined one group"),
+        ("ACCELERATE_USE_FSDP", "true", "FSDP is not supported"),
+        ("ACCELERATE_USE_DEEPSPEED", "true", "DeepSpeed is not supported"),
+    ],
+)
+def test_launches_that_cannot_work_are_refused(tmp_path, corpus, monkeypatch, variable, value, message):
+    monkeypatch.setenv(variable, value)
+    with pytest.raises(InputError, match=message):
+        pretrain_tiny(corpus, tmp_path)

@@ -1,0 +1,89 @@
+"""The loss, the gradient and the optimiser's step."""
+
+import numpy as np
+import pytest
+import torch
+from transformers import TrainingArguments
+
+from bert_hf.data.packing import Packer
+from bert_hf.model import BertHFForPreTraining
+from bert_hf.training.gradients import Gradients
+from bert_hf.training.graphs import Replayer
+from bert_hf.training.losses import PretrainingLoss
+from bert_hf.training.optimizer import FusedOptimizer
+from tests.support import assert_same_weights, classify_tiny, history, pretrain_tiny, random_samples, tiny_model
+
+# Plain SGD with no clipping: the weights then show an error in the gradient's scale, which Adam would hide.
+SGD = {"optim": "sgd", "learning_rate": 0.5, "max_grad_norm": 0, "warmup_steps": 0, "logging_steps": 1}
+
+
+def gradients_of(dtype=torch.float32, checkpointing=False, compiled=False, **config):
+    model = tiny_model(BertHFForPreTraining, next_sentence_head=True, **config).train()
+    if checkpointing:
+        model.gradient_checkpointing_enable()
+    gradients = Gradients(model, PretrainingLoss(True), dtype, Replayer(torch.device("cpu"), False), compiled=compiled)
+    gradients.add(Packer(0, 20)(random_samples([20, 7, 11])) | {"counts": np.array([11, 3], np.float32)})
+    return gradients
+
+
+@pytest.mark.parametrize("job", ["mlm", "mlm+nsp", "classifier"])
+def test_accumulation_changes_neither_loss_nor_gradient(tmp_path, corpus, encoder, reviews, job):
+    for size in (8, 4, 1):
+        folder = tmp_path / str(size)
+        options = SGD | {"per_device_train_batch_size": size, "gradient_accumulation_steps": 8 // size}
+        if job == "classifier":
+            classify_tiny(encoder, reviews, folder, max_train_samples=19, class_weights="good=3", **options)
+        else:
+            pretrain_tiny(corpus, folder, objective=job, max_train_samples=19, **options)
+        assert history(folder, "loss") == pytest.approx(history(tmp_path / "8", "loss"), rel=1e-4)
+        assert_same_weights(folder, tmp_path / "8", 1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_activation_checkpointing_gives_the_same_gradient(dtype, monkeypatch):
+    calls, mix = [], tiny_model(BertHFForPreTraining).encoder.layers[0].__class__.mix
+    expected = gradients_of(dtype, hidden_dropout_prob=0.1).flat
+    monkeypatch.setattr("bert_hf.model.layers.Block.mix", lambda *parts: calls.append(1) or mix(*parts))
+    torch.testing.assert_close(gradients_of(dtype, checkpointing=True, hidden_dropout_prob=0.1).flat, expected)
+    assert len(calls) == 6  # three layers, each computed twice
+
+
+def test_half_precision_gradients_follow_full_precision():
+    half, full = (gradients_of(dtype, initializer_range=0.05).flat for dtype in (torch.bfloat16, torch.float32))
+    assert 0 < (half - full).norm() / full.norm() < 0.03
+
+
+def test_a_failed_compile_falls_back_with_one_line(monkeypatch, caplog):
+    def broken(graph, inputs):
+        raise RuntimeError("no compiler here")
+
+    compile_with = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function, **options: compile_with(function, backend=broken, **options))
+    torch.testing.assert_close(gradients_of(compiled=True).flat, gradients_of().flat)
+    assert caplog.text.count("Compiling failed") == 1
+
+
+def test_fused_adamw_equals_trainers_own_with_clipping_and_decay(tmp_path, corpus):
+    options = {"max_grad_norm": 0.1, "weight_decay": 0.3, "learning_rate": 1e-2, "adam_epsilon": 1e-4}
+    pretrain_tiny(corpus, tmp_path / "ours", muon=False, **options)
+    pretrain_tiny(corpus, tmp_path / "theirs", optim="adamw_torch", **options)
+    assert_same_weights(tmp_path / "ours", tmp_path / "theirs", 1e-5)
+
+
+def test_muon_follows_torchs(tmp_path):
+    ours, theirs = gradients_of(), gradients_of()
+    args = TrainingArguments(tmp_path, learning_rate=0.01, weight_decay=0.1, max_grad_norm=0, use_cpu=True)
+    names = [name for name, weight in ours.model.named_parameters() if ".layers." in name and weight.ndim == 2]
+    mine, reference = ([part.model.get_parameter(name) for name in names] for part in (ours, theirs))
+    before = [weight.detach().clone() for weight in mine]
+    optimizers = [
+        FusedOptimizer(ours, args, names, muon=True),
+        torch.optim.Muon(reference, lr=0.01, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
+    ]
+    for _ in range(3):
+        theirs.flat.copy_(ours.flat.normal_())
+        for optimizer in optimizers:
+            optimizer.step()
+    for weight, expected, start in zip(mine, reference, before, strict=True):
+        assert (weight - expected).norm() < 0.05 * (expected - start).norm()
