@@ -20,7 +20,9 @@ _PARTS = [*_STEP_ROWS, "predict", "sentiment", "data", "loss"]
 def show(title: str, table: dict[str, dict[str, Any]]) -> None:
     print(f"\n{title}")
     for name, result in table.items():
-        cells = (f"{key} {value:,.{0 if value >= 1000 else 3}f}" for key, value in result.items() if key != "failed")
+        cells = (
+            f"{key} {value:{',.0f' if value >= 1000 else '.4g'}}" for key, value in result.items() if key != "failed"
+        )
         print(f"  {name:44}", result.get("failed") or "  ".join(cells))
     speeds = {
         name: result.get("tokens_per_second") or 1 / result["seconds"]

@@ -4,7 +4,6 @@ import importlib
 import json
 import multiprocessing
 import os
-import resource
 import subprocess
 import sys
 import time
@@ -23,7 +22,7 @@ ON_GPU = DEVICE.type == "cuda"
 class Job:
     """Calls `function(**options)` in a new process."""
 
-    def __init__(self, folder: Path, name: str, function: Callable, **options: Any) -> None:
+    def __init__(self, folder: Path, name: str, function: Callable, /, **options: Any) -> None:
         self.stem = folder / "".join(letter if letter.isalnum() else "_" for letter in name)
         self.stem.with_suffix(".json").unlink(missing_ok=True)
         call = json.dumps([function.__module__, function.__name__, options], default=str)
@@ -73,7 +72,10 @@ def clock() -> float:
 
 def peak_gigabytes() -> float:
     """What the allocator held on a GPU, graph pools included; the process's resident memory on a CPU."""
-    return torch.cuda.max_memory_reserved() / 1e9 if ON_GPU else resource.getrusage(0).ru_maxrss * 1024 / 1e9
+    if ON_GPU:
+        return torch.cuda.max_memory_reserved() / 1e9
+    # Not getrusage, whose peak a process inherits from its parent.
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e9
 
 
 def finish(result: dict[str, Any]) -> None:

@@ -3,7 +3,7 @@
 import tempfile
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
-from itertools import islice
+from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,8 @@ from bert_hf.commands.classify import classify
 from bert_hf.commands.pretrain import pretrain
 from bert_hf.training.defaults import flops_per_token
 from bert_hf.training.device import fast_dtype
+
+_BLOCKS = 3 if ON_GPU else 1
 
 
 @dataclass
@@ -37,9 +39,12 @@ class Row:
 
 
 def rows(paths: inputs.Paths, names: list[str]) -> dict[str, Row]:
-    def cornell(batch: int, cycle: int) -> Row:
+    def cornell(batch: int, cpu_cycle: int) -> Row:
         flags = {"recipe": "cornell", "train_file": paths.find("cornell")}
-        return Row(f"Cornell pairs, 2x768, batch {batch}", flags, batch, 64, 20 if ON_GPU else cycle, layers=2)
+        also = {"bert-hf, --torch_compile": {"training": {"torch_compile": True}}} if ON_GPU and batch > 32 else {}
+        return Row(
+            f"Cornell pairs, 2x768, batch {batch}", flags, batch, 64, 16 if ON_GPU else cpu_cycle, layers=2, also=also
+        )
 
     def full(batch: int) -> Row:
         flags = {"train_file": paths.full_rows(), "model_size": "base", "max_seq_length": 128}
@@ -49,12 +54,12 @@ def rows(paths: inputs.Paths, names: list[str]) -> dict[str, Row]:
     def classifier(title: str, batch: int, length: int) -> Row:
         data = {"train_file": paths.find("imdb/train.csv*"), "max_seq_length": length}
         flags = {"model_name_or_path": paths.bert_base(), **data}
-        return Row(f"Classifier, BERT-base, {title}", flags, batch, length, 12 if ON_GPU else 6)
+        return Row(f"Classifier, BERT-base, {title}", flags, batch, length, 12 if ON_GPU else 5)
 
     reviews = 32 if ON_GPU else 8
     makers = {
         "cornell": lambda: cornell(32, 16),
-        "cornell512": lambda: cornell(512, 4),
+        "cornell512": lambda: cornell(512, 3),
         "full": lambda: full(128 if ON_GPU else 16),
         "short": lambda: classifier("16x64", 16, 64),
         "reviews": lambda: classifier(f"{reviews} reviews up to 512", reviews, 512),
@@ -77,36 +82,42 @@ def setups(row: Row) -> dict[str, Setup]:
 
 
 class Stopwatch(transformers.TrainerCallback):
-    """Times the steps after the warm-up, and ends the job. `describe` gets Trainer's objects and counts the tokens."""
+    """Times blocks of steps after the warm-up, and ends the job with the median block.
 
-    def __init__(self, warm: int, timed: int, describe: Any) -> None:
-        self.warm, self.timed, self.describe, self.turn = warm, timed, describe, ExitStack()
+    `describe` gets Trainer's objects, and counts the tokens of all blocks.
+    """
+
+    def __init__(self, warm: int, block: int, describe: Any, warms_up_alone: bool = False) -> None:
+        self.warm, self.block, self.describe, self.turn = warm, block, describe, ExitStack()
+        self.turn_at = 0 if warms_up_alone else max(0, warm - 5)  # the last steps refill caches after the wait
+        self.marks: list[float] = []
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        if state.global_step == self.turn_at:
+            self.turn.enter_context(my_turn())
 
     def on_step_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
-        if state.global_step == self.warm - 1 - 4 * ON_GPU:  # the last warm-up steps refill caches after the wait
-            self.turn.enter_context(my_turn())
-        if state.global_step == self.warm:
-            self.start = clock()
-        if state.global_step == self.warm + self.timed:
-            seconds = clock() - self.start
-            found = self.describe(**objects)
-            speeds = {"ms": 1000 * seconds / self.timed, "tokens_per_second": found.pop("tokens") / seconds}
+        if state.global_step >= self.warm and (state.global_step - self.warm) % self.block == 0:
+            self.marks.append(clock())
+        if len(self.marks) > _BLOCKS:
+            seconds, found = float(np.median(np.diff(self.marks))), self.describe(**objects)
+            speeds = {"ms": 1000 * seconds / self.block, "tokens_per_second": found.pop("tokens") / _BLOCKS / seconds}
             finish(speeds | found | {"gigabytes": peak_gigabytes()})
 
 
 def time_ours(row: dict[str, Any], changes: dict[str, Any]) -> None:
     spec = Row(**row)
-    steps = int(np.clip(2e6 / (spec.batch * spec.length), 60, 500)) if ON_GPU else spec.cycle
-    warm = steps if ON_GPU else 2
+    block = int(np.clip(3e5 / (spec.batch * spec.length), 20, 150)) if ON_GPU else spec.cycle
+    warm, steps = 8 * block if ON_GPU else block, _BLOCKS * block
 
     def describe(model: Any, train_dataloader: Any, **_: Any) -> dict[str, float]:
-        data, requests = train_dataloader.dataset, islice(train_dataloader.batch_sampler, warm, warm + steps)
+        data, requests = train_dataloader.dataset, islice(cycle(train_dataloader.batch_sampler), warm, warm + steps)
         lengths = np.concatenate([data.__getitems__(request)["lengths"] for request in requests])
         config = model.config
         attention = 12 * config.num_hidden_layers * config.hidden_size * (lengths**2).sum() / lengths.sum()
         return {"tokens": int(lengths.sum()), "flops": flops_per_token(config, data.packer.target_share) + attention}
 
-    transformers.trainer.DEFAULT_CALLBACKS.append(Stopwatch(warm, steps, describe))
+    transformers.trainer.DEFAULT_CALLBACKS.append(Stopwatch(warm, block, describe))
     training = {"per_device_train_batch_size": spec.batch} | changes.pop("training", {})
     flags = spec.flags | changes | {"output_dir": tempfile.mkdtemp(), "training": training}
     classify(ClassifyArguments(**flags)) if spec.classifies else pretrain(PretrainArguments(**flags))
@@ -125,18 +136,18 @@ def time_stock(row: dict[str, Any], setup: dict[str, Any]) -> None:
         model = stock.masked_model(chosen, tokenizer, spec.layers, 768, spec.dropout, data.has_pairs)
 
     # Perfect length grouping: batches cut from the sorted samples, at even spaces, so that they stand for an epoch.
-    timed = 3 * spec.cycle if ON_GPU else 1 if chosen.tutorial else spec.cycle
-    warm = spec.cycle + 8 if ON_GPU else 2
+    block = spec.cycle if not chosen.tutorial else 4 if ON_GPU else 1  # every padded batch takes the same time
+    warm, timed = block + 8 * bool(chosen.compile), _BLOCKS * block
     order = np.argsort(-source.lengths, kind="stable")
     middles = ((np.arange(spec.cycle) + 0.5) / spec.cycle * len(order)).astype(int)
     samples = stock.features(source, np.concatenate([order[middle:][: spec.batch] for middle in middles]), chosen)
-    cycle = [samples[start : start + spec.batch] for start in range(0, len(samples), spec.batch)]
-    stream = [sample for step in range(warm + timed + 1) for sample in cycle[step % spec.cycle]]
+    batches = [samples[start : start + spec.batch] for start in range(0, len(samples), spec.batch)]
+    stream = [sample for step in range(warm + timed + 1) for sample in batches[step % spec.cycle]]
     tokens = timed * sum(len(sample["input_ids"]) for sample in samples) / spec.cycle
 
     options = {"per_device_train_batch_size": spec.batch, "train_sampling_strategy": "sequential"}
     trainer = stock.trainer(chosen, model, tokenizer, stream, spec.length, masking, **options)
-    trainer.add_callback(Stopwatch(warm, timed, lambda **_: {"tokens": tokens}))
+    trainer.add_callback(Stopwatch(warm, block, lambda **_: {"tokens": tokens}, warms_up_alone=not chosen.compile))
     trainer.train()
 
 

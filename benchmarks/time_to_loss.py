@@ -1,7 +1,9 @@
 """How long bert-hf takes to reach the held-out loss of a stock run. Every run is complete, its rate decayed to zero."""
 
+import os
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ import transformers
 from matplotlib.figure import Figure
 
 from benchmarks import inputs, stock
-from benchmarks.jobs import DEVICE, ON_GPU, Job, clock, my_turn, side_by_side
+from benchmarks.jobs import DEVICE, ON_GPU, clock, my_turn, side_by_side
 from benchmarks.stock import Setup
 from bert_hf.arguments import PretrainArguments
 from bert_hf.commands.pretrain import pretrain
@@ -27,7 +29,7 @@ BASELINES = {
     "stock ModernBERT": (Setup("modernbert", attention=_ATTENTION), 0.3, 0.0, (1e-3, 2e-3, 4e-3)),
     "stock ModernBERT with Muon": (Setup("modernbert", attention=_ATTENTION, muon=True), 0.3, 0.0, (1e-3, 2e-3, 4e-3)),
 }
-_OUR_SHARES = (1 / 20, 1 / 10, 1 / 5, 1 / 3, 1 / 2, 3 / 4, 1)  # of the baselines' time
+_OUR_SHARES = (0.05, 0.1, 0.3, 0.5) if ON_GPU else (0.1, 0.25, 0.5)  # of the baselines' time
 
 
 class _ByTheClock(transformers.TrainerCallback):
@@ -47,7 +49,13 @@ class _ByTheClock(transformers.TrainerCallback):
 
 
 def train_stock(
-    flags: dict[str, Any], name: str, rate: float, batch: int, seconds: float | None = None, steps: int | None = None
+    flags: dict[str, Any],
+    name: str,
+    rate: float,
+    batch: int,
+    seconds: float | None = None,
+    steps: int | None = None,
+    folder: str | None = None,
 ) -> dict[str, float]:
     """For `seconds`, alone on the device; or for `steps`, which needs no quiet."""
     (setup, masking, dropout, _), (tokenizer, data) = BASELINES[name], inputs.pretraining_data(flags)
@@ -66,15 +74,25 @@ def train_stock(
     else:
         trainer.train()
     # Scored by the same code, on the same masks.
-    model.save_pretrained(trainer.args.output_dir)
-    scored = load_model(BertHFForPreTraining, trainer.args.output_dir, new_head=False).to(DEVICE)
+    folder = folder or trainer.args.output_dir
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    scored = load_model(BertHFForPreTraining, folder, new_head=False).to(DEVICE)
     metrics = Inference(scored, fast_dtype(DEVICE)).pretraining_metrics(data.validation, data.frequency_losses)
     return {"loss": metrics["mlm_loss"], "seconds": seconds or 0, "steps": trainer.state.global_step, "rate": rate}
 
 
-def train_ours(flags: dict[str, Any], seconds: float, folder: str | None = None) -> dict[str, float]:
-    arguments = PretrainArguments(**flags, max_minutes=seconds / 60, output_dir=folder or tempfile.mkdtemp())
-    results = pretrain(arguments)
+class _WaitForTurn(transformers.TrainerCallback):
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.turn = ExitStack()
+        self.turn.enter_context(my_turn())
+
+
+def train_ours(flags: dict[str, Any], seconds: float, folder: str) -> dict[str, float]:
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp()  # every run pays for its own compiling
+    transformers.trainer.DEFAULT_CALLBACKS.append(waiting := _WaitForTurn())
+    results = pretrain(PretrainArguments(**flags, max_minutes=seconds / 60, output_dir=folder, overwrite=True))
+    waiting.turn.close()
     return {"loss": results["eval_mlm_loss"], "seconds": results["train_runtime"], "steps": results["train_steps"]}
 
 
@@ -95,17 +113,32 @@ def sweep(paths: inputs.Paths, flags: dict[str, Any], names: list[str], batch: i
 def run(paths: inputs.Paths, flags: dict[str, Any], rates: dict[str, float], batch: int, seconds: float) -> dict:
     inputs.pretraining_data(flags)
     common = {"flags": flags, "batch": batch, "seconds": seconds}
-    theirs = side_by_side(
-        paths.work, {name: (train_stock, common | {"name": name, "rate": rates[name]}) for name in rates}
-    )
-    ours: list[dict[str, float]] = []
+
+    def ours(share: float) -> dict[str, Any]:
+        folder = paths.work / f"ours-{share * seconds:.0f}"
+        return {
+            f"bert-hf, {share * seconds:.0f} s": (
+                train_ours,
+                {"flags": flags, "seconds": share * seconds, "folder": folder},
+            )
+        }
+
+    calls = {
+        name: (train_stock, common | {"name": name, "rate": rate, "folder": paths.work / name})
+        for name, rate in rates.items()
+    }
     for share in _OUR_SHARES:
-        ours.append(Job(paths.work, f"ours {share}", train_ours, flags=flags, seconds=share * seconds).result())
-        if ours[-1]["loss"] <= min(result["loss"] for result in theirs.values()):
+        calls |= ours(share)
+    results = side_by_side(paths.work, calls)
+    theirs = [results[name] for name in rates if "loss" in results[name]]
+    for share in (0.75, 1):  # longer runs, only while a baseline is still ahead
+        if not list(results.values())[-1].get("loss", 0) > min(run["loss"] for run in theirs):
             break
-    for result in theirs.values():
-        result["ratio"] = result["seconds"] / seconds_to_reach(result["loss"], ours)
-    return theirs | {f"bert-hf, {result['seconds']:.0f} s": result for result in ours}
+        results |= side_by_side(paths.work, ours(share))
+    our_runs = [run for name, run in results.items() if name not in rates and "loss" in run]
+    for run in theirs:
+        run["ratio"] = run["seconds"] / seconds_to_reach(run["loss"], our_runs)
+    return results
 
 
 def seconds_to_reach(loss: float, runs: list[dict[str, float]]) -> float:

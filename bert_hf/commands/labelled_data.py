@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass
 from functools import partial
+from typing import Literal
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
@@ -42,7 +43,7 @@ class LabelledData:
         targets, texts = self.labels.encode(examples), text_ids(examples.dataset)
         self.report = {f"skipped {reason}": count for reason, count in examples.skipped.items()}
 
-        def read(name: str, most: int | None) -> Split | None:
+        def read(name: Literal["validation", "test"], most: int | None) -> Split | None:
             source = arguments.held_out_source(name)
             if source is None:
                 return None

@@ -37,7 +37,7 @@ def pretrain(arguments: PretrainArguments) -> dict[str, float]:
     arguments = with_recipe(replace(arguments, recipe=arguments.recipe or "modern"))
     with Run(arguments) as run:
         texts = run.processes.in_turn(lambda: Texts(arguments, run.data_seed))
-        size = arguments.model_size or run.choose("model_size", defaults.model_size(texts.size, run.device))
+        size: str = arguments.model_size or run.choose("model_size", defaults.model_size(texts.size, run.device))
         tokenizer = run.processes.in_turn(lambda: choose_tokenizer(arguments, texts, size, run.data_seed))
         set_seed(run.seed)
         model, length = run.processes.in_turn(lambda: _model(arguments, tokenizer, size))

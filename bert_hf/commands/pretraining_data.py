@@ -26,7 +26,7 @@ class Texts:
     """The training and validation corpora, which may be one, and a mask of the rows that each side has."""
 
     def __init__(self, arguments: PretrainArguments, seed: int) -> None:
-        column, *others = arguments.text_column_names or [None]
+        column, *others = arguments.text_column_names or (None,)
         if others:
             raise InputError("Pretraining reads one column: give one name to --text_column_names.")
         self.source, validation = arguments.training_source(), arguments.held_out_source("validation")

@@ -67,7 +67,7 @@ class Run:
         # Taken out here, so that Trainer neither pushes nor ever holds the token.
         hub = {name: self.training.pop(name) for name in list(self.training) if "hub" in name.split("_")}
         self._pushes, self._repo = hub.get("push_to_hub", False), hub.get("hub_model_id")
-        self._push_options = {
+        self._push_options: dict[str, Any] = {
             "token": hub.get("hub_token"),
             "private": hub.get("hub_private_repo"),
             "revision": hub.get("hub_revision"),

@@ -16,7 +16,7 @@ import numpy as np
 from bert_hf.data.ragged import IGNORED, Samples, positions_in
 
 Batch = dict[str, np.ndarray]
-_WIDE = 512
+_WIDE = 256  # up to this width, a dense mask is the quickest way for a GPU to keep samples apart
 
 
 def round_up(value: float, multiple: int) -> int:

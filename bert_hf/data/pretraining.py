@@ -41,7 +41,7 @@ class PretrainingSamples:
         paired = self.available & segments.follows & np.roll(self.available, 1)
         self.pool = np.flatnonzero(paired if separators else self.available)
         self.rows = subset(self.pool, most, seed)
-        self.lengths = sum(self._fit(self.rows, self.rows)) + 2 + separators
+        self.lengths = np.sum(self._fit(self.rows, self.rows), axis=0) + 2 + separators
         self.longest = max_length if separators else int(self.lengths.max(initial=0))
 
     def __len__(self) -> int:

@@ -30,7 +30,7 @@ def positions_in(lengths: np.ndarray) -> np.ndarray:
     return np.arange(lengths.sum()) - starts_of(lengths).repeat(lengths)
 
 
-def flatten(rows: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
+def flatten(rows: Sequence[list]) -> tuple[np.ndarray, np.ndarray]:
     lengths = np.fromiter(map(len, rows), np.int64, len(rows))
     return np.fromiter(chain.from_iterable(rows), np.int32, lengths.sum()), lengths
 

@@ -6,8 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-# Up to this row width a dense mask is the fastest way to keep packed samples apart; its cost grows with the square.
-DENSE_MASK_WIDTH = 1024
+_WIDEST_PLAIN_ATTENTION = 1024  # it holds all the scores at once, and they grow with the square of the width
+
+
+def compute_dtype(states: Tensor) -> torch.dtype:
+    """The precision of the products that `states` will enter."""
+    kind = states.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else states.dtype
 
 
 def dropout(states: Tensor, probability: float) -> Tensor:
@@ -40,11 +45,10 @@ class Attention:
         boundaries: Tensor | None = None,
         window: int | None = None,
     ) -> "Attention":
-        """`states` is [rows, width, hidden]. Padded rows come with a mask, packed ones with ids and boundaries."""
+        """`states` is [rows, width, hidden]. Padded rows have a mask; packed ones have ids and, if wide, boundaries."""
         rows, width = states.shape[:2]
-        device = states.device
-        dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else states.dtype
-        if boundaries is not None and width > DENSE_MASK_WIDTH and _has_flash_attention(device, dtype):
+        device, dtype = states.device, compute_dtype(states)
+        if boundaries is not None and _has_flash_attention(device, dtype):
             return cls(rows, width, boundaries=boundaries.int(), window=window)
 
         visible = None
@@ -76,7 +80,7 @@ class Attention:
             part.view(self.rows, self.width, *part.shape[1:]).transpose(1, 2) for part in (query, key, value)
         )
         on_cpu = query.device.type == "cpu"
-        if on_cpu and (dropout_p or (query.dtype == torch.bfloat16 and self.width <= DENSE_MASK_WIDTH)):
+        if on_cpu and (dropout_p or (query.dtype == torch.bfloat16 and self.width <= _WIDEST_PLAIN_ATTENTION)):
             # The fused CPU kernel has no dropout, and in bf16 it is slower than two plain products.
             scores = (query * query.shape[-1] ** -0.5) @ key.contiguous().mT
             if self.bias is not None:

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from transformers.activations import ACT2FN
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -9,8 +10,18 @@ from .attention import Attention, dropout
 from .configuration_bert_hf import BertHFConfig
 
 
-def norm(config: BertHFConfig) -> nn.LayerNorm:
-    return nn.LayerNorm(config.hidden_size, eps=config.layer_norm_eps, bias=config.use_bias)
+class LayerNorm(nn.LayerNorm):
+    """Keeps bf16 states in bf16, where a GPU's autocast would widen them. Its kernel sums in fp32 either way."""
+
+    def __init__(self, config: BertHFConfig) -> None:
+        super().__init__(config.hidden_size, eps=config.layer_norm_eps, bias=config.use_bias)
+
+    def forward(self, states: Tensor) -> Tensor:
+        if not states.is_cuda or states.dtype != torch.bfloat16:
+            return super().forward(states)
+        weight, bias = self.weight.bfloat16(), None if self.bias is None else self.bias.bfloat16()
+        with torch.autocast("cuda", enabled=False):
+            return functional.layer_norm(states, self.normalized_shape, weight, bias, self.eps)
 
 
 def _angles(position_ids: Tensor, size: int, base: float) -> Tensor:
@@ -41,12 +52,14 @@ class Embeddings(nn.Module):
             self.positions = nn.Embedding(config.max_position_embeddings, config.hidden_size)
         if config.type_vocab_size:
             self.segments = nn.Embedding(config.type_vocab_size, config.hidden_size)
-        self.norm = norm(config)
+        self.norm = LayerNorm(config)
 
     def forward(self, states: Tensor, position_ids: Tensor, token_type_ids: Tensor | None) -> Tensor:
         """`states` are the token embeddings, [rows, width, hidden]."""
         if self.config.type_vocab_size > 1 and token_type_ids is not None:
-            states = states + self.segments(token_type_ids)
+            # A product, not a look-up: the gradient of a look-up into so few rows adds up token after token.
+            chosen = token_type_ids[..., None] == torch.arange(self.config.type_vocab_size, device=states.device)
+            states = states + chosen.to(states.dtype) @ self.segments.weight
         elif self.config.type_vocab_size:
             states = states + self.segments.weight[0]
         if self.config.position_embedding_type == "learned":
@@ -72,17 +85,18 @@ class Block(GradientCheckpointingLayer):
         self.hidden_dropout = float(config.hidden_dropout_prob)
         self.attention_dropout = float(config.attention_probs_dropout_prob)
         # The first pre-norm layer reads the embeddings, which have just been normalised.
-        self.attention_norm = nn.Identity() if config.pre_norm and index == 0 else norm(config)
+        self.attention_norm = nn.Identity() if config.pre_norm and index == 0 else LayerNorm(config)
         self.qkv = nn.Linear(hidden, 3 * hidden, bias)
         self.attention_out = ResidualOutput(hidden, hidden, bias)
-        self.feed_forward_norm = norm(config)
+        self.feed_forward_norm = LayerNorm(config)
         self.feed_forward_in = nn.Linear(hidden, 2 * inner if self.gated else inner, bias)
         self.activation = ACT2FN[config.hidden_act]
         self.feed_forward_out = ResidualOutput(inner, hidden, bias)
 
     def forward(self, states: Tensor, attention: Attention, rotation: Tensor | None, read: Tensor | None) -> Tensor:
         """With `read`, only those tokens' new states are computed and returned."""
-        attended = attention(*self.project(states, rotation), self.attention_dropout if self.training else 0.0)
+        query, key, value = self.project(states, rotation)
+        attended = attention(query, key, value, self.attention_dropout if self.training else 0.0)
         if read is not None:
             states, attended = states.index_select(0, read), attended.index_select(0, read)
         return self.mix(states, attended)
@@ -109,12 +123,15 @@ class Block(GradientCheckpointingLayer):
         return self.feed_forward_norm(states + dropout(self.feed_forward(states), probability))
 
     def feed_forward(self, states: Tensor) -> Tensor:
-        inner = self.feed_forward_in(states)
         if not self.gated:
-            return self.feed_forward_out(self.activation(inner))
-        inner, gate = inner.chunk(2, -1)
-        # A CPU runs activations on strided input without vector instructions.
-        inner = inner.contiguous() if inner.device.type == "cpu" else inner
+            return self.feed_forward_out(self.activation(self.feed_forward_in(states)))
+        layer = self.feed_forward_in
+        if self.training and type(layer) is nn.Linear and layer.bias is None:  # and not an adapter around one
+            # Two products give two contiguous halves, whose gradients need not be joined again.
+            inner, gate = (functional.linear(states, weight) for weight in layer.weight.chunk(2))
+        else:
+            inner, gate = layer(states).chunk(2, -1)
+            inner = inner if inner.is_cuda else inner.contiguous()  # a CPU vectorises only contiguous activations
         return self.feed_forward_out(self.activation(inner) * gate)
 
 
@@ -123,7 +140,7 @@ class MaskedTokenHead(nn.Module):
         super().__init__()
         self.dense = nn.Linear(config.hidden_size, config.hidden_size, config.use_bias)
         self.activation = ACT2FN[config.hidden_act]
-        self.norm = norm(config)
+        self.norm = LayerNorm(config)
         self.decoder = nn.Linear(config.hidden_size, config.vocab_size)
 
     def transform(self, states: Tensor) -> Tensor:

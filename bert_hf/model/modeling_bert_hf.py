@@ -1,7 +1,7 @@
 """The encoder and the models built on it.
 
-`forward` takes ordinary padded batches and returns ordinary outputs. `read_packed` and `classify_packed` take the packed
-batches of `bert_hf.data.packing`, in which several samples share a row.
+`forward` takes ordinary padded batches and returns ordinary outputs. `read_packed` and `classify_packed` take the
+packed batches of `bert_hf.data.packing`, in which several samples share a row.
 """
 
 import os
@@ -17,9 +17,9 @@ from transformers.dynamic_module_utils import custom_object_save
 from transformers.modeling_outputs import BaseModelOutput, MaskedLMOutput, SequenceClassifierOutput
 from transformers.utils import ModelOutput, can_return_tuple
 
-from .attention import Attention, dropout
+from .attention import Attention, compute_dtype, dropout
 from .configuration_bert_hf import BertHFConfig
-from .layers import Block, Embeddings, MaskedTokenHead, NextSentenceHead, ResidualOutput, norm, rotations
+from .layers import Block, Embeddings, LayerNorm, MaskedTokenHead, NextSentenceHead, ResidualOutput, rotations
 from .truncation import truncate
 
 
@@ -56,7 +56,7 @@ class BertHFModel(BertHFPreTrainedModel):
         else:
             self.embeddings = Embeddings(config)
             self.layers = nn.ModuleList(Block(config, index) for index in range(config.num_hidden_layers))
-            self.final_norm = norm(config) if config.pre_norm else nn.Identity()
+            self.final_norm = LayerNorm(config) if config.pre_norm else nn.Identity()
         self.post_init()
 
     def get_input_embeddings(self) -> nn.Module:
@@ -133,6 +133,8 @@ class BertHFModel(BertHFPreTrainedModel):
         everywhere = context(None, config.rope_base)
         nearby = context(config.local_window, config.local_rope_base) if config.local_layers else everywhere
         states = self.embeddings(embedded, position_ids, token_type_ids).flatten(0, 1)
+        if packing and compute_dtype(states) == torch.bfloat16:
+            states = states.bfloat16()  # halves the traffic of every norm and residual sum; fp16 could overflow
         kept = []
         for index, layer in enumerate(self.layers):
             layers_left = len(self.layers) - index

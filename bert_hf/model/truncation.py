@@ -14,6 +14,7 @@ def is_kept(position: Any, length: Any, first_separator: Any, config: BertHFConf
     Takes NumPy arrays or tensors that broadcast together. Special tokens always stay, and in a pair the longer text
     gives way first.
     """
+    assert config.max_seq_length is not None
     pair_specials = (first_separator < length - 1) * config.pair_separators
     room = config.max_seq_length - 2 - pair_specials
     first = first_separator - 1

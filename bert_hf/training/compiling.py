@@ -34,4 +34,4 @@ def restore_blocks(model: nn.Module) -> None:
     for block in model.modules():
         if isinstance(block, Block):
             for name in _PARTS:
-                vars(block).pop(name, None)
+                block.__dict__.pop(name, None)

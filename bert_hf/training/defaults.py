@@ -9,11 +9,11 @@ from bert_hf.model import BertHFConfig
 
 # layers, width, vocabulary
 SIZES = {"tiny": (4, 256, 8192), "small": (8, 512, 16384), "base": (12, 768, 32768), "large": (24, 1024, 32768)}
-PRETRAINING = {"warmup_steps": 0.1, "adam_beta2": 0.98, "weight_decay": 0.01}
+PRETRAINING = {"warmup_steps": 0.1, "adam_beta2": 0.98, "weight_decay": 0.1}
 FINE_TUNING = {"warmup_steps": 0.1, "weight_decay": 0.01, "load_best_model_at_end": True}
 FROZEN_ENCODER_RATE = 2e-3
 _BATCH_PER_ROOT = 2  # tokens a step, for each root of the run's tokens
-_SECONDS_TO_REPAY_COMPILING = 60
+_SECONDS_TO_REPAY_COMPILING = 45
 
 
 def shape(size: str, changes: dict[str, Any]) -> dict[str, int]:

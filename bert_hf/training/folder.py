@@ -48,7 +48,7 @@ class RunFolder:
                 "Choose another --output_dir, or pass --overwrite."
             )
         # A run that saved nothing has nothing to lose, so its command may be corrected and tried again.
-        saved = [name for name in used if name not in (_RECORD, ADAPTED)] or list(self.path.glob(f"{ADAPTED}/[!.]*"))
+        saved = [name for name in used if name not in (_RECORD, ADAPTED)] or any(self.path.glob(f"{ADAPTED}/[!.]*"))
         self.record = record if saved else {}
         return {} if self.overwrite else self.record.get("choices", {})
 

@@ -1,12 +1,15 @@
 """One batch's forward and backward pass, into gradient buffers that last for the whole run."""
 
 import logging
-from typing import Protocol
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from bert_hf.model.layers import Embeddings
 from bert_hf.training.compiling import compile_blocks, restore_blocks
 from bert_hf.training.device import autocast
 from bert_hf.training.graphs import Replayer
@@ -22,6 +25,18 @@ class Loss(Protocol):
 
     def sums(self, model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
         """[len(names)]: each part of the loss, summed over the batch."""
+
+
+@contextmanager
+def _sparse_gradients(tables: list[nn.Embedding]) -> Iterator[None]:
+    """A batch touches few rows of an embedding table. Adding just those saves several passes over the whole table."""
+    for table in tables:
+        table.sparse = True
+    try:
+        yield
+    finally:
+        for table in tables:
+            table.sparse = False
 
 
 class Gradients(nn.Module):
@@ -41,8 +56,7 @@ class Gradients(nn.Module):
         self.model, self.loss, self.dtype, self.replayer = model, loss, dtype, replayer
         self.accumulate, self.scaler, self.compiled = accumulate, scaler, compiled
         device = replayer.device
-        trained = {f"model.{name}": weight for name, weight in model.named_parameters() if weight.requires_grad}
-        self.trained = list(trained.values())
+        self.trained = [weight for weight in model.parameters() if weight.requires_grad]
         # Each buffer starts on a 64-byte boundary; kernels are vectorised only for aligned tensors.
         sizes = [weight.numel() + -weight.numel() % 16 for weight in self.trained]
         self.flat = torch.zeros(sum(sizes), device=device)
@@ -50,15 +64,24 @@ class Gradients(nn.Module):
             weight.grad = buffer[: weight.numel()].view_as(weight)
 
         # Linear layers run on half-precision copies. One fused cast then replaces autocast's two for each weight.
-        linear = {
-            f"model.{name}.{part}"
-            for name, module in model.named_modules()
-            if isinstance(module, nn.Linear) and dtype != torch.float32
-            for part in ("weight", "bias")
-        }
-        self.copies = {name: nn.Parameter(trained[name].detach().to(dtype)) for name in trained if name in linear}
-        self.originals = [trained[name] for name in self.copies]
-        self.uncopied = [weight for name, weight in trained.items() if name not in linear]
+        self.copies: dict[str, Tensor] = {}
+        self.originals: list[Tensor] = []
+        self.uncopied: list[Tensor] = []  # a tied weight is here for its look-ups, and has a copy for its decoder
+        for prefix, module in model.named_modules(prefix="model"):
+            for name, weight in module.named_parameters(prefix, recurse=False):
+                if weight.requires_grad and isinstance(module, nn.Linear) and dtype != torch.float32:
+                    self.copies[name] = nn.Parameter(weight.detach().to(dtype))
+                    self.originals.append(weight)
+                elif weight.requires_grad and not any(weight is other for other in self.uncopied):
+                    self.uncopied.append(weight)
+        self._copied = set(self.originals)
+        self._tables = [
+            table
+            for module in model.modules()
+            if isinstance(module, Embeddings)
+            for table in module.children()
+            if isinstance(table, nn.Embedding)
+        ]
 
         self.latest = torch.zeros((), device=device)
         self.totals = torch.zeros(len(loss.names), device=device)
@@ -101,17 +124,26 @@ class Gradients(nn.Module):
 
     def forward(self, batch: dict[str, Tensor]) -> None:
         """The backward pass is in here too, since activation checkpointing must recompute with the same copies."""
-        with autocast(self.replayer.device, self.dtype):
+        with autocast(self.replayer.device, self.dtype), _sparse_gradients(self._tables):
             parts = self.loss.sums(self.model, batch) / batch["counts"]
         loss = parts.sum() if self.scaler is None else self.scaler.scale(parts.sum())
         gradients = torch.autograd.grad(loss, [*self.copies.values(), *self.uncopied], materialize_grads=True)
         # Nothing lasting has changed before this line, so a batch that failed can be tried again.
-        store = torch._foreach_add_ if self.accumulate else torch._foreach_copy_
-        copied = len(self.copies)
-        for weights, values in ((self.originals, gradients[:copied]), (self.uncopied, gradients[copied:])):
-            if weights:  # one call for each dtype: a mixed list would fall back to a kernel for each tensor
-                store([weight.grad for weight in weights], values)  # type: ignore[misc]
+        self._store(self.originals, gradients[: len(self.copies)])
+        self._store(self.uncopied, gradients[len(self.copies) :])
         self._record(parts.detach())
+
+    def _store(self, weights: list[Any], gradients: Sequence[Tensor]) -> None:
+        """The gradients have one dtype: a mixed list would fall back to a kernel for each tensor."""
+        pairs = list(zip(weights, gradients, strict=True))
+        if dense := [(weight.grad, values) for weight, values in pairs if not values.is_sparse]:
+            store: Any = torch._foreach_add_ if self.accumulate else torch._foreach_copy_
+            store(*zip(*dense, strict=True))
+        for weight, values in pairs:
+            if values.is_sparse:
+                if not self.accumulate and weight not in self._copied:
+                    weight.grad.zero_()
+                weight.grad.index_add_(0, values._indices()[0], values._values())
 
     def _record(self, parts: Tensor) -> None:
         torch.sum(parts, 0, out=self.latest)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bert_hf.data.batches import PackedData, SampleSource
 from bert_hf.data.packing import Packer
@@ -16,6 +17,9 @@ from bert_hf.model import BertHFConfig
 from bert_hf.training.device import inference_tokens, to_device
 from bert_hf.training.losses import read_targets
 from bert_hf.training.processes import Processes
+
+# cuDNN's attention plans for each new shape, which takes longer than a whole evaluation gains from it.
+_UNPLANNED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def packed(source: SampleSource, config: BertHFConfig, device: torch.device, target_share: float = 0.15) -> PackedData:
@@ -38,7 +42,7 @@ class Inference:
         rows = packed(data, self.model.config, device)
         batches = rows.by_length(inference_tokens(device), self.batch_size)
         self.model.eval()
-        with torch.no_grad(), torch.autocast(device.type, self.dtype if half else None, enabled=half):
+        with torch.no_grad(), sdpa_kernel(_UNPLANNED), torch.autocast(device.type, self.dtype if half else None, half):
             # Results stay on the device until the end, so that packing one batch overlaps with computing the last.
             results = [read(to_device(rows.__getitems__((0, indices)), device)) for indices in batches[rank::ranks]]
         mine = [torch.cat(results).float().cpu().numpy()] if results else []

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from bert_hf.data.ragged import IGNORED
+from bert_hf.model.attention import compute_dtype
 
 _CHUNK_LOGITS = {"cuda": 2**27, "cpu": 2**23}
 
@@ -37,15 +38,13 @@ class _DecodedCrossEntropy(torch.autograd.Function):
             errors.scatter_(1, target, likelihoods[-1] - 1)
             state_gradients.append(errors @ weight)
             parts = errors.T @ (chunk * counts), (counts.T @ errors)[0]
-            sums = [total.add_(part) for total, part in zip(sums, parts, strict=True)] if sums else [
-                part.float() for part in parts
-            ]  # fmt: skip
+            sums = [total.float().add_(part) for total, part in zip(sums, parts, strict=True)] if sums else [*parts]
         ctx.save_for_backward(torch.cat(state_gradients) * counted, *(total[:vocabulary] for total in sums))
         return -(torch.cat(likelihoods).float().clamp(min=1e-37).log() * counted).sum()
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return *(gradient * upstream[0] for gradient in ctx.saved_tensors), None
+        return *(gradient.mul_(upstream[0]) for gradient in ctx.saved_tensors), None
 
 
 def read_targets(model: nn.Module, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor | None]:
@@ -72,8 +71,7 @@ class PretrainingLoss:
     def sums(self, model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
         states, nsp_logits = read_targets(model, batch)
         head: Any = model.mlm
-        device_type = states.device.type
-        dtype = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else states.dtype
+        dtype = compute_dtype(states)
         if dtype == torch.float16 or self.label_smoothing:  # small probabilities underflow in fp16
             logits = head(states).float()
             mlm = functional.cross_entropy(
@@ -81,7 +79,7 @@ class PretrainingLoss:
             )
         else:
             states = head.transform(states).to(dtype)
-            with torch.autocast(device_type, enabled=False):
+            with torch.autocast(states.device.type, enabled=False):
                 mlm = _DecodedCrossEntropy.apply(states, head.decoder.weight, head.decoder.bias, batch["targets"])
         if nsp_logits is None:
             return mlm[None]

@@ -47,6 +47,9 @@ def _leave_signals_to_the_trainer(_worker: int) -> None:
 class PackedTrainer(Trainer):
     """Trains on packed batches, from CUDA graphs where it can, and resumes from its own atomic checkpoints."""
 
+    optimizer: Any  # accelerate's wrapper, once training has begun
+    control: Any
+
     def __init__(
         self,
         model: nn.Module,

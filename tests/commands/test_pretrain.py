@@ -38,13 +38,14 @@ def test_the_cornell_schedule_is_the_transformer_papers(tmp_path, corpus):
 
 
 def test_both_objectives_are_learned(tmp_path):
-    lines = ["\n".join(f"{word} " * 6 for word in ("red", "blue", "green")) for _ in range(200)]
+    # A random reply differs from the true one, so "no" marks a random reply nine times in ten.
+    lines = ["ask " * 6 + "\n" + ("yes " if n % 10 else "no ") * 6 for n in range(1000)]
     (tmp_path / "text.txt").write_text("\n\n".join(lines))
-    options = {"objective": "mlm+nsp", "max_steps": 200, "per_device_train_batch_size": 32, "learning_rate": 5e-3}
+    options = {"objective": "mlm+nsp", "max_steps": 250, "per_device_train_batch_size": 32, "learning_rate": 5e-3}
     results = pretrain_tiny(tmp_path / "text.txt", tmp_path / "out", **options)
-    assert results["eval_unigram_loss"] == pytest.approx(math.log(3), abs=0.15)
-    assert results["eval_mlm_loss"] < 0.7 and results["eval_nsp_accuracy"] > 0.9
-    assert history(tmp_path / "out", "nsp_loss")[-1] < 0.3 < history(tmp_path / "out", "nsp_loss")[0]
+    assert results["eval_unigram_loss"] == pytest.approx(1.2, abs=0.35)
+    assert results["eval_mlm_loss"] < 0.4 and results["eval_nsp_accuracy"] > 0.8
+    assert history(tmp_path / "out", "nsp_loss")[-1] < 0.5 < history(tmp_path / "out", "nsp_loss")[0]
 
 
 @pytest.mark.parametrize("text", ["word", "one\ntwo\nthree\nfour\n" * 5])

@@ -20,15 +20,17 @@ CUDA = torch.device("cuda", 0)
 ON_GPU = {"use_cpu": False, "logging_steps": 1, "max_steps": 24}
 
 
-def gradients_of(graphs, layout="modern", dtype=torch.float32, loss=None, accumulate=False, compiled=False, **config):
+def gradients_of(
+    graphs, layout="modern", dtype=torch.float32, loss=None, accumulate=False, compiled=False, longest=40, **config
+):
     model = tiny_model(BertHFForPreTraining, layout, next_sentence_head=True, **config).to(CUDA).train()
     replayer = Replayer(CUDA, graphs)
     gradients = Gradients(model, loss or PretrainingLoss(True), dtype, replayer, accumulate, compiled=compiled)
     torch.manual_seed(1)
     seen = []
     for step in range(12):
-        lengths = np.random.default_rng(step).integers(5, 40, 8 + 8 * (step % 3))
-        batch = Packer(0, 40, few_shapes=True, target_share=0.3)(random_samples(lengths, step))
+        lengths = np.random.default_rng(step % 6).integers(5, longest, 8 + 8 * (step % 3))
+        batch = Packer(0, longest, few_shapes=True, target_share=0.3)(random_samples(lengths, step))
         gradients.add(batch | {"counts": np.array([50.0 + step, 8], np.float32)})
         seen.append(gradients.flat.clone())
     return torch.stack(seen), gradients
@@ -46,6 +48,16 @@ def test_graph_equals_eager_with_dropout(layout, dtype, tolerance, accumulate):
     replayed, gradients = gradients_of(True, **options)
     assert gradients.replayer.replays >= 3
     assert distance(replayed, gradients_of(False, **options)[0]) < tolerance
+
+
+def test_wide_rows_replay_as_they_run_plainly():
+    options = {"longest": 400, "dtype": torch.bfloat16, "initializer_range": 0.05}
+    assert (
+        distance(gradients_of(True, **options)[0], gradients_of(False, **options | {"dtype": torch.float32})[0]) < 0.03
+    )
+    replayed, gradients = gradients_of(True, attention_probs_dropout_prob=0.1, **options)
+    assert gradients.replayer.replays >= 1
+    assert distance(replayed, gradients_of(False, attention_probs_dropout_prob=0.1, **options)[0]) < 0.01
 
 
 def test_compiled_equals_plain():
@@ -124,9 +136,9 @@ def test_a_classifier_learns_and_predicts_as_on_the_cpu(tmp_path, encoder, revie
 
 def test_running_out_of_memory_names_the_flags(tmp_path, corpus):
     torch.cuda.empty_cache()
-    room = torch.cuda.memory_reserved() + 600e6
+    room = torch.cuda.memory_reserved() + 900e6
     torch.cuda.set_per_process_memory_fraction(room / torch.cuda.get_device_properties(0).total_memory)
-    wide = {"config_overrides": f"{TINY},intermediate_size=40000", "muon": False, "per_device_train_batch_size": 160}
+    wide = {"config_overrides": f"{TINY},intermediate_size=200000", "muon": False, "per_device_train_batch_size": 160}
     try:
         with pytest.raises(RunStopped, match="batch_size 80 --gradient_accumulation_steps 2"):
             pretrain_tiny(corpus, tmp_path, **ON_GPU, **wide)
