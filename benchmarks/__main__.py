@@ -27,7 +27,7 @@ def show(title: str, table: dict[str, dict[str, Any]]) -> None:
     speeds = {
         name: result.get("tokens_per_second") or 1 / result["seconds"]
         for name, result in table.items()
-        if "tokens_per_second" in result or "seconds" in result
+        if "tokens_per_second" in result or result.get("seconds")
     }
     others = {name: speed for name, speed in speeds.items() if not name.startswith("bert-hf")}
     if "bert-hf" in speeds and others:

@@ -3,7 +3,7 @@
 import tempfile
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
-from itertools import cycle, islice
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -107,11 +107,12 @@ class Stopwatch(transformers.TrainerCallback):
 
 def time_ours(row: dict[str, Any], changes: dict[str, Any]) -> None:
     spec = Row(**row)
-    block = int(np.clip(3e5 / (spec.batch * spec.length), 20, 150)) if ON_GPU else spec.cycle
+    block = int(np.clip(3e5 / (spec.batch * spec.length), 20, 120)) if ON_GPU else spec.cycle
+    # All within the first epoch, so that no evaluation falls among them.
     warm, steps = 8 * block if ON_GPU else block, _BLOCKS * block
 
     def describe(model: Any, train_dataloader: Any, **_: Any) -> dict[str, float]:
-        data, requests = train_dataloader.dataset, islice(cycle(train_dataloader.batch_sampler), warm, warm + steps)
+        data, requests = train_dataloader.dataset, islice(train_dataloader.batch_sampler, warm, warm + steps)
         lengths = np.concatenate([data.__getitems__(request)["lengths"] for request in requests])
         config = model.config
         attention = 12 * config.num_hidden_layers * config.hidden_size * (lengths**2).sum() / lengths.sum()

@@ -10,6 +10,7 @@ import transformers
 
 from benchmarks.jobs import DEVICE, ON_GPU
 from bert_hf.data.batches import SampleSource
+from bert_hf.data.packing import round_up
 from bert_hf.data.ragged import IGNORED, starts_of
 from bert_hf.training.device import fast_dtype, keep_freed_memory
 
@@ -50,7 +51,7 @@ def features(source: SampleSource, indices: np.ndarray, setup: Setup) -> list[di
 
 def masked_model(setup: Setup, tokenizer: Any, layers: int, width: int, dropout: float, pairs: bool = False) -> Any:
     common = {
-        "vocab_size": len(tokenizer),
+        "vocab_size": round_up(len(tokenizer), 1 if setup.tutorial else 64),  # aligned, for the tensor cores
         "hidden_size": width,
         "num_hidden_layers": layers,
         "num_attention_heads": width // 64,

@@ -67,9 +67,7 @@ def run_predict(paths: inputs.Paths) -> dict[str, Any]:
     tokenizer.save_pretrained(ours)
     file = _reviews(paths, "imdb/test.csv*", every)
     calls: dict[str, Any] = {"bert-hf": (predict_ours, {"model": ours, "file": file})}
-    for batch, workers, attention in (
-        [(64, 8, "sdpa"), (256, 8, "sdpa")] if ON_GPU else [(4, 0, "sdpa"), (4, 0, "eager")]
-    ):
+    for batch, workers, attention in [(128, 8, "sdpa")] if ON_GPU else [(4, 0, "sdpa"), (4, 0, "eager")]:
         options = {"model": base, "file": file, "batch": batch, "workers": workers, "attention": attention}
         calls[f"pipeline, batch {batch}, {workers} workers, {attention}"] = predict_stock, options
     results = side_by_side(paths.work, calls)
