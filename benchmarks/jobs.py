@@ -7,8 +7,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from filelock import FileLock
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ON_GPU = DEVICE.type == "cuda"
+_held: list[Any] = []
 
 
 class Job:
@@ -53,15 +53,13 @@ def side_by_side(folder: Path, calls: dict[str, tuple[Callable, dict[str, Any]]]
     return {name: job.result() for name, job in jobs.items()}
 
 
-@contextmanager
-def my_turn() -> Iterator[None]:
-    """Within a job: waits until no other job is at work."""
+def wait_for_turn() -> None:
+    """Within a job: waits until no other job is at work. The turn lasts until this job's process ends."""
     stem = Path(sys.argv[1])
     if ON_GPU:
         torch.cuda.empty_cache()
     stem.with_suffix(".ready").touch()
-    with FileLock(stem.parent / "turn.lock"):
-        yield
+    _held.append(FileLock(stem.parent / "turn.lock").acquire())
 
 
 def clock() -> float:

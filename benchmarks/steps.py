@@ -1,7 +1,6 @@
 """Training steps in their steady state, data loading included."""
 
 import tempfile
-from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from itertools import islice
 from typing import Any
@@ -11,7 +10,7 @@ import torch
 import transformers
 
 from benchmarks import inputs, stock
-from benchmarks.jobs import DEVICE, ON_GPU, clock, finish, my_turn, peak_gigabytes, side_by_side
+from benchmarks.jobs import DEVICE, ON_GPU, clock, finish, peak_gigabytes, side_by_side, wait_for_turn
 from benchmarks.stock import Setup
 from bert_hf.arguments import ClassifyArguments, PretrainArguments
 from bert_hf.commands.classify import classify
@@ -88,13 +87,13 @@ class Stopwatch(transformers.TrainerCallback):
     """
 
     def __init__(self, warm: int, block: int, describe: Any, warms_up_alone: bool = False) -> None:
-        self.warm, self.block, self.describe, self.turn = warm, block, describe, ExitStack()
+        self.warm, self.block, self.describe = warm, block, describe
         self.turn_at = 0 if warms_up_alone else max(0, warm - 5)  # the last steps refill caches after the wait
         self.marks: list[float] = []
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         if state.global_step == self.turn_at:
-            self.turn.enter_context(my_turn())
+            wait_for_turn()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         if state.global_step >= self.warm and (state.global_step - self.warm) % self.block == 0:

@@ -3,7 +3,6 @@
 import os
 import tempfile
 import time
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ import transformers
 from matplotlib.figure import Figure
 
 from benchmarks import inputs, stock
-from benchmarks.jobs import DEVICE, ON_GPU, clock, my_turn, side_by_side
+from benchmarks.jobs import DEVICE, ON_GPU, clock, side_by_side, wait_for_turn
 from benchmarks.stock import Setup
 from bert_hf.arguments import PretrainArguments
 from bert_hf.commands.pretrain import pretrain
@@ -68,11 +67,9 @@ def train_stock(
     )
     if seconds:
         trainer.add_callback(timer := _ByTheClock(seconds))
-        with my_turn():
-            trainer.train()
-            seconds = clock() - timer.start
-    else:
-        trainer.train()
+        wait_for_turn()
+    trainer.train()
+    seconds = seconds and clock() - timer.start
     # Scored by the same code, on the same masks.
     folder = folder or trainer.args.output_dir
     model.save_pretrained(folder)
@@ -84,15 +81,13 @@ def train_stock(
 
 class _WaitForTurn(transformers.TrainerCallback):
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self.turn = ExitStack()
-        self.turn.enter_context(my_turn())
+        wait_for_turn()
 
 
 def train_ours(flags: dict[str, Any], seconds: float, folder: str) -> dict[str, float]:
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp()  # every run pays for its own compiling
-    transformers.trainer.DEFAULT_CALLBACKS.append(waiting := _WaitForTurn())
+    transformers.trainer.DEFAULT_CALLBACKS.append(_WaitForTurn())
     results = pretrain(PretrainArguments(**flags, max_minutes=seconds / 60, output_dir=folder, overwrite=True))
-    waiting.turn.close()
     return {"loss": results["eval_mlm_loss"], "seconds": results["train_runtime"], "steps": results["train_steps"]}
 
 

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from benchmarks import inputs, stock
-from benchmarks.jobs import DEVICE, ON_GPU, Job, clock, my_turn, peak_gigabytes, side_by_side
+from benchmarks.jobs import DEVICE, ON_GPU, Job, clock, peak_gigabytes, side_by_side, wait_for_turn
 from bert_hf.arguments import ClassifyArguments, PredictArguments
 from bert_hf.commands.classify import classify
 from bert_hf.commands.predict import predict
@@ -32,10 +32,10 @@ def _reviews(paths: inputs.Paths, pattern: str, every: int) -> str:
 
 def predict_ours(model: str, file: str) -> dict[str, float]:
     torch.zeros(1, device=DEVICE)
-    with my_turn():
-        start = clock()
-        predict(PredictArguments(model_name_or_path=model, input_file=file, output_file=f"{file}.a.csv", dtype=_DTYPE))
-        return {"seconds": clock() - start, "gigabytes": peak_gigabytes()}
+    wait_for_turn()
+    start = clock()
+    predict(PredictArguments(model_name_or_path=model, input_file=file, output_file=f"{file}.a.csv", dtype=_DTYPE))
+    return {"seconds": clock() - start, "gigabytes": peak_gigabytes()}
 
 
 def predict_stock(model: str, file: str, batch: int, workers: int, attention: str) -> dict[str, float]:
@@ -44,7 +44,8 @@ def predict_stock(model: str, file: str, batch: int, workers: int, attention: st
     torch.backends.cuda.enable_cudnn_sdp(False)
     torch.zeros(1, device=DEVICE)
     make = transformers.pipeline
-    with my_turn(), open(file, newline="") as source, open(f"{file}.b.csv", "w", newline="") as target:  # noqa: PTH123
+    wait_for_turn()
+    with open(file, newline="") as source, open(f"{file}.b.csv", "w", newline="") as target:  # noqa: PTH123
         start = clock()
         options = {"device": DEVICE, "dtype": _DTYPE, "model_kwargs": {"attn_implementation": attention}}
         pipeline = make("text-classification", model, **options)

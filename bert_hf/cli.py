@@ -37,9 +37,9 @@ def main(words: Sequence[str] | None = None) -> None:
     try:
         parsed = COMMANDS[name](**parse_flags(COMMANDS[name], flags, f"bert-hf {name}"))
         result = getattr(importlib.import_module(f"bert_hf.commands.{name}"), name)(parsed)
+        if result is not None and logger.isEnabledFor(logging.INFO):
+            print(json.dumps(result, indent=2, ensure_ascii=False, default=str), flush=True)
     except (InputError, RunStopped, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
-    if result is not None and logger.isEnabledFor(logging.INFO):
-        print(json.dumps(result, indent=2, ensure_ascii=False, default=str))
