@@ -10,11 +10,17 @@ from typing import Any
 import torch
 import transformers
 
-from benchmarks import data_path, inputs, steps, time_to_loss, whole_jobs
+from benchmarks import data_path, inputs, scale, steps, time_to_loss, whole_jobs
 from benchmarks.jobs import ON_GPU
 
 _STEP_ROWS = ["cornell+cornell512+short", "full", "reviews"]  # rows joined by + warm up together on a GPU
-_PARTS = [*_STEP_ROWS, "predict", "sentiment", "data", "loss"]
+_PLAIN_PARTS = {
+    "predict": whole_jobs.run_predict,
+    "sentiment": whole_jobs.run_sentiment,
+    "data": data_path.run,
+    "scale": scale.run,
+}
+_PARTS = [*_STEP_ROWS, *_PLAIN_PARTS, "loss"]
 
 
 def show(title: str, table: dict[str, dict[str, Any]]) -> None:
@@ -36,10 +42,8 @@ def show(title: str, table: dict[str, dict[str, Any]]) -> None:
 
 
 def measure(part: str, paths: inputs.Paths, options: argparse.Namespace) -> dict[str, Any]:
-    if simple := {"predict": whole_jobs.run_predict, "sentiment": whole_jobs.run_sentiment, "data": data_path.run}.get(
-        part
-    ):
-        return simple(paths)
+    if part in _PLAIN_PARTS:
+        return _PLAIN_PARTS[part](paths)
     if part not in ("loss", "rates"):
         return steps.run(paths, part.split("+"), options.ours_only)
 

@@ -48,7 +48,7 @@ def rows(paths: inputs.Paths, names: list[str]) -> dict[str, Row]:
     def full(batch: int) -> Row:
         flags = {"train_file": paths.full_rows(), "model_size": "base", "max_seq_length": 128}
         title, adamw = f"Full rows of 128, 12x768, batch {batch}", {"bert-hf, AdamW": {"muon": False}}
-        return Row(title, flags, batch, 128, 8 if ON_GPU else 3, dropout=0.0, also=adamw)
+        return Row(title, flags, batch, 128, 8 if ON_GPU else 2, dropout=0.0, also=adamw)
 
     def classifier(title: str, batch: int, length: int) -> Row:
         data = {"train_file": paths.find("imdb/train.csv*"), "max_seq_length": length}
@@ -59,7 +59,7 @@ def rows(paths: inputs.Paths, names: list[str]) -> dict[str, Row]:
     makers = {
         "cornell": lambda: cornell(32, 16),
         "cornell512": lambda: cornell(512, 3),
-        "full": lambda: full(128 if ON_GPU else 16),
+        "full": lambda: full(128 if ON_GPU else 64),
         "short": lambda: classifier("16x64", 16, 64),
         "reviews": lambda: classifier(f"{reviews} reviews up to 512", reviews, 512),
     }

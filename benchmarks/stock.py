@@ -90,6 +90,8 @@ class _MuonAndAdamW(torch.optim.Optimizer):
 
     def step(self, closure: Any = None) -> None:
         for part in self.parts:
+            # accelerate gives this wrapper copies of the groups, and the schedule sets the rate in those.
+            part.param_groups[0]["lr"] = self.param_groups[0]["lr"]
             part.step()
 
 

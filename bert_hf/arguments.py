@@ -82,7 +82,10 @@ class RunArguments(TrainingDataArguments):
     def held_out_source(self, split: Literal["validation", "test"]) -> "Source | None":
         """The split's own files, or else that split of the data set that is trained on."""
         files = getattr(self, f"{split}_file")
-        return self.split_source(files, split) if files else self.training_source().with_split(split)
+        if files:
+            return self.split_source(files, split)
+        own_share = split == "validation" and self.validation_split_percentage is not None
+        return None if own_share else self.training_source().with_split(split)
 
 
 @dataclass(kw_only=True)

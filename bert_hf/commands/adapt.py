@@ -41,10 +41,11 @@ class Adaptation:
         epochs: float,
         minutes: float | None,
     ) -> None:
-        self.run, self.tokenizer, self.folder = run, tokenizer, run.path / ADAPTED
+        self.run, self.folder = run, run.path / ADAPTED
         name = str(run.arguments.model_name_or_path)
         set_seed(run.seed)
         self.model = run.processes.in_turn(lambda: load_model(BertHFForPreTraining, name))
+        self.tokenizer = tokenizer = tokenizer_for(self.model.config, tokenizer)
         samples = run.processes.in_turn(lambda: _samples(split, tokenizer, length, run.data_seed))
         training = {
             **defaults.PRETRAINING,
@@ -60,9 +61,7 @@ class Adaptation:
         processes = self.run.processes
         if not processes.on_main((self.folder / "model.safetensors").exists):
             logger.info("Adapting the encoder to the training texts")
-            trainer = self.stage.trainer(
-                self.model, tokenizer_for(self.model.config, self.tokenizer), PretrainingLoss()
-            )
+            trainer = self.stage.trainer(self.model, self.tokenizer, PretrainingLoss())
             trainer.fit()
 
             def save() -> None:

@@ -16,18 +16,16 @@ from bert_hf.commands.scoring import Scored
 from bert_hf.commands.stage import Stage
 from bert_hf.data.cache import digest
 from bert_hf.data.classification import ClassificationSamples, sample_lengths
-from bert_hf.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL
+from bert_hf.data.labels import REGRESSION, SINGLE_LABEL
 from bert_hf.errors import InputError
 from bert_hf.hub.loading import load_config, load_model, load_tokenizer
 from bert_hf.model import BertHFConfig, BertHFForSequenceClassification
 from bert_hf.recipes import with_recipe
-from bert_hf.training import defaults
+from bert_hf.training import defaults, metrics
 from bert_hf.training.losses import ClassificationLoss
 from bert_hf.training.progress_bar import describe
 
 logger = logging.getLogger(__name__)
-
-_BEST_BY = {SINGLE_LABEL: "f1", MULTI_LABEL: "micro_f1", REGRESSION: "rmse"}
 
 
 def classify(arguments: ClassifyArguments) -> dict[str, float]:
@@ -42,12 +40,15 @@ def classify(arguments: ClassifyArguments) -> dict[str, float]:
         in_turn = run.processes.in_turn
         data = in_turn(lambda: LabelledData(arguments, run.data_seed))
         class_weights = data.class_weights(arguments.class_weights)
-        base, tokenizer = in_turn(lambda: (load_config(name), load_tokenizer(name, arguments.trust_remote_code)))
-        fields = _classifier_fields(arguments, base, tokenizer, data)
+        base, base_tokenizer = in_turn(lambda: (load_config(name), load_tokenizer(name, arguments.trust_remote_code)))
+        fields = _classifier_fields(arguments, base, base_tokenizer, data)
         set_seed(run.seed)
         model = in_turn(lambda: load_model(BertHFForSequenceClassification, name, **fields))
+        checkpointing = run.training.get("gradient_checkpointing") or run.training.get("activation_checkpointing")
+        if checkpointing and base.backbone and not model.encoder.backbone.supports_gradient_checkpointing:
+            raise InputError(f"{name} does not support --gradient_checkpointing. Lower the batch size instead.")
         model.encoder.requires_grad_(not arguments.freeze_encoder)
-        tokenizer = tokenizer_for(model.config, tokenizer)
+        tokenizer = tokenizer_for(model.config, base_tokenizer)
         encoder = encoder_for(model.config, tokenizer)
         samples = in_turn(lambda: {key: split.samples(encoder) for key, split in data.splits.items() if split})
 
@@ -56,15 +57,18 @@ def classify(arguments: ClassifyArguments) -> dict[str, float]:
         minutes, adaptation = arguments.max_minutes, None
         if epochs := arguments.adapt_epochs:
             share = minutes and minutes * epochs / (epochs + training["num_train_epochs"])
-            adaptation = Adaptation(run, data.training, base, tokenizer, fields["max_seq_length"], epochs, share)
+            adaptation = Adaptation(run, data.training, base, base_tokenizer, fields["max_seq_length"], epochs, share)
             minutes = minutes and share and minutes - share
-        muon, has_validation = bool(arguments.muon), "eval" in samples
-        stage = Stage(run, run.path, model.config, samples["train"], training, batch, muon, minutes, 0, has_validation)
+        muon, scores = bool(arguments.muon), metrics.NAMES[data.labels.problem_type] if "eval" in samples else []
+        stage = Stage(run, run.path, model.config, samples["train"], training, batch, muon, minutes, 0, scores)
 
         identity = {
             **{f"{key} data": split and split.examples.fingerprint for key, split in data.splits.items()},
             "tokenizer": digest(tokenizer.backend_tokenizer.to_str()),
             "starting weights": weights_digest(model.encoder),
+            **{
+                f"adaptation's {key}": value for key, value in (adaptation.stage.identity if adaptation else {}).items()
+            },
         }
         if run.claim(identity | stage.identity):
             for merge in data.labels.merges:
@@ -111,7 +115,7 @@ def _training(run: Run, arguments: ClassifyArguments, config: BertHFConfig, samp
         if arguments.freeze_encoder
         else defaults.fine_tuning_rate(config),
         "num_train_epochs": defaults.fine_tuning_epochs(samples, batch),
-        "metric_for_best_model": _BEST_BY[config.problem_type],
+        "metric_for_best_model": metrics.NAMES[config.problem_type][0],
         "eval_strategy": "steps" if "eval_steps" in run.training else "epoch",
     }
     return usual | run.training

@@ -71,4 +71,4 @@ def tokenizer_for(config: BertHFConfig, tokenizer: PreTrainedTokenizerBase) -> P
     if config.max_seq_length is None:
         return adopt(tokenizer, model_input_names=inputs, model_max_length=config.max_position_embeddings)
     # A classifier shortens its input itself, and reads a literal "[SEP]" as text, as it did in training.
-    return adopt(tokenizer, model_input_names=inputs, split_special_tokens=True)
+    return adopt(tokenizer, strip=True, model_input_names=inputs, split_special_tokens=True)

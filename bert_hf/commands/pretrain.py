@@ -22,6 +22,7 @@ from bert_hf.model import BertHFConfig, BertHFForPreTraining
 from bert_hf.recipes import with_recipe
 from bert_hf.training import defaults
 from bert_hf.training.device import rough_flops
+from bert_hf.training.inference import pretraining_metric_names
 from bert_hf.training.losses import PretrainingLoss
 from bert_hf.training.progress_bar import describe
 
@@ -64,6 +65,10 @@ def _refuse_contradictions(arguments: PretrainArguments) -> None:
         for name in names:
             if getattr(arguments, source) and getattr(arguments, name) is not None:
                 raise InputError(f"--{name} is settled by --{source}. Leave one of them out.")
+    if arguments.tokenizer_type == "bpe" and (arguments.limit_alphabet or 0 < (arguments.vocab_size or 0) < 261):
+        raise InputError(
+            "Byte-level BPE keeps all 256 bytes: it takes no --limit_alphabet, nor a --vocab_size below 261."
+        )
 
 
 def choose_tokenizer(arguments: PretrainArguments, texts: Texts, size: str, seed: int) -> PreTrainedTokenizerBase:
@@ -88,10 +93,8 @@ def _model(
     if name := arguments.model_name_or_path:
         config = load_config(name)
         length = checked_length(arguments.max_seq_length or min(512, config.max_position_embeddings), config)
-        changes |= {
-            "next_sentence_head": pairs or config.next_sentence_head,
-            "max_position_embeddings": max(length, config.max_position_embeddings),
-        }
+        changes.setdefault("max_position_embeddings", max(length, config.max_position_embeddings))
+        changes["next_sentence_head"] = pairs or config.next_sentence_head
         return load_model(BertHFForPreTraining, name, **changes, **tokenizer_fields(tokenizer, config)), length
 
     length = arguments.max_seq_length or 128
@@ -139,7 +142,7 @@ def _stage(run: Run, arguments: PretrainArguments, config: BertHFConfig, data: P
         muon=muon,
         minutes=arguments.max_minutes,
         target_share=target_share,
-        has_validation=len(data.validation) > 0,
+        metrics=pretraining_metric_names(data.has_pairs) if len(data.validation) else [],
     )
 
 
@@ -150,8 +153,6 @@ def _train(
     shape = {"layers": config.num_hidden_layers, "width": config.hidden_size, "weights": model.num_parameters()}
     logger.info("Data  %s", describe(data.report))
     logger.info("Model  %s", describe(shape | {"vocabulary": config.vocab_size}))
-    if not stage.has_validation:
-        logger.info("Nothing is held out, so nothing will be evaluated. --validation_file gives data for that.")
 
     inference = stage.inference(model)
     loss = PretrainingLoss(data.has_pairs, stage.args.label_smoothing_factor)
@@ -159,7 +160,7 @@ def _train(
         model, tokenizer, loss, lambda: inference.pretraining_metrics(data.validation, data.frequency_losses)
     )
     results = trainer.fit()
-    if stage.has_validation:
+    if stage.metrics:
         results |= trainer.final_metrics()
     run.save(trainer, results, {"task": "fill-mask", "data": data.report, "settings": stage.summary})
     if run.processes.is_main:

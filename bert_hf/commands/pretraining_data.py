@@ -81,6 +81,8 @@ class PretrainingData:
             separators,
             arguments.max_eval_samples,
         )
+        if texts.validation is not texts.training and not len(self.validation):
+            raise InputError("The validation data gives no sample. For NSP, its documents too need two lines or more.")
         self.report = {
             "lines": len(follows),
             **({"pairs": int(follows.sum())} if self.has_pairs else {}),

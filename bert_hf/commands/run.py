@@ -4,7 +4,7 @@ import json
 import logging
 import os
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -13,6 +13,7 @@ import xxhash
 from transformers.utils import logging as transformers_logging
 
 from bert_hf.arguments import RunArguments
+from bert_hf.data.cache import digest
 from bert_hf.errors import InputError
 from bert_hf.hub import push
 from bert_hf.hub.card import write_card
@@ -62,7 +63,7 @@ class Run:
         self.path = Path(arguments.output_dir).expanduser()
         if arguments.model_name_or_path:
             source = Path(arguments.model_name_or_path).expanduser().resolve()
-            if self.path.resolve() in (source, source.parent):
+            if source.is_dir() and self.path.resolve() in (source, source.parent):
                 raise InputError(f"--output_dir holds the model to start from, {source}. Choose another --output_dir.")
         # Taken out here, so that Trainer neither pushes nor ever holds the token.
         hub = {name: self.training.pop(name) for name in list(self.training) if "hub" in name.split("_")}
@@ -73,12 +74,14 @@ class Run:
             "revision": hub.get("hub_revision"),
             "overwrite": arguments.overwrite,
         }
+        if self._pushes and hub.get("hub_strategy", "end") != "end":
+            logger.info("Whatever --hub_strategy says, only the finished model is pushed: checkpoints stay here.")
         self.seed = self.training.get("seed", 42)
         self.data_seed = self.seed if self.training.get("data_seed") is None else self.training["data_seed"]
         launch = self.training.get("use_cpu", False), self.training.get("ddp_backend")
         self.processes = Processes(*launch, self.training.get("ddp_timeout", 1800))
         self.device = self.processes.device
-        self.folder = RunFolder(self.path, arguments.overwrite)
+        self.folder = RunFolder(self.path, arguments.overwrite, digest(replace(arguments, training=self.training)))
         self.choices: dict[str, Any] = {}
 
     def __enter__(self) -> Self:

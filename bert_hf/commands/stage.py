@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedTokenizerBase, TrainingArguments
+from transformers import PreTrainedTokenizerBase
 
 from bert_hf.commands.run import Run
 from bert_hf.data.batches import SampleSource, StepSampler
@@ -19,6 +19,7 @@ from bert_hf.training.best import KeepBest
 from bert_hf.training.device import rough_flops
 from bert_hf.training.gradients import Loss
 from bert_hf.training.inference import Inference, packed
+from bert_hf.training.options import checked_arguments
 from bert_hf.training.pace import Pace
 from bert_hf.training.progress_bar import describe
 from bert_hf.training.trainer import FastPath, PackedTrainer
@@ -46,7 +47,7 @@ class Stage:
     muon: bool = False
     minutes: float | None = None
     target_share: float = 0.0
-    has_validation: bool = False
+    metrics: list[str] = field(default_factory=list)  # what evaluation gives; none without validation data
     by_itself: set[str] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -56,7 +57,7 @@ class Stage:
         if options.get("max_steps", -1) <= 0:
             options["max_steps"] = math.ceil(epochs * self.sampler.steps) if epochs else _ENDLESS
         self._settle_intervals(options)
-        self.keeps_best = options.pop("load_best_model_at_end", False) and self.has_validation
+        self.best = self._best(options)
 
         tokens = options["max_steps"] * self.samples.lengths.sum() / self.sampler.steps / run.processes.count
         flops = tokens * defaults.flops_per_token(self.config, self.target_share)
@@ -81,10 +82,7 @@ class Stage:
             "use_cpu": run.device.type == "cpu",
             "logging_nan_inf_filter": False,
         }
-        try:
-            self.args = TrainingArguments(**options)
-        except ValueError as error:
-            raise InputError(str(error)) from error
+        self.args = checked_arguments(options, endless=options["max_steps"] == _ENDLESS)
         if self.args.n_gpu > 1:
             logger.info("Using one of %d GPUs. `accelerate launch --multi_gpu` uses them all.", self.args.n_gpu)
             self.args._n_gpu = 1  # or Trainer would scale the batch for DataParallel
@@ -110,6 +108,13 @@ class Stage:
             drop_last=options.get("dataloader_drop_last", False),
         )
 
+    def _best(self, options: dict[str, Any]) -> KeepBest | None:
+        metric = (options.get("metric_for_best_model") or "loss").removeprefix("eval_")
+        if self.metrics and metric not in self.metrics:
+            raise InputError(f"--metric_for_best_model must be one of: {', '.join(self.metrics)}.")
+        greater = options.get("greater_is_better", not metric.endswith(("loss", "rmse", "mae", "perplexity")))
+        return KeepBest(metric, greater) if options.pop("load_best_model_at_end", False) and self.metrics else None
+
     def _settle_intervals(self, options: dict[str, Any]) -> None:
         """Every interval becomes one of steps: a checkpoint then never falls between a step and its evaluation."""
         self.by_itself = {
@@ -126,7 +131,7 @@ class Stage:
         options.setdefault("save_steps", 50_000)
         if "eval" in self.by_itself:
             options["eval_steps"] = _ENDLESS  # Pace evaluates with each timed checkpoint, and at the end
-        if not self.has_validation:
+        if not self.metrics:
             options["eval_strategy"] = "no"
             self.by_itself.discard("eval")
 
@@ -134,8 +139,9 @@ class Stage:
     def identity(self) -> dict[str, Any]:
         """The settings that a resume must not change."""
         optimizer = self.args.optim if self.fast_path.optimizer == "trainer" else self.fast_path.optimizer
+        best = self.best and f"{'highest' if self.best.sign > 0 else 'lowest'} {self.best.metric}"
         settings = {name: getattr(self.args, name) for name in _SHAPE_THE_WEIGHTS}
-        return {"global batch": self.sampler.global_batch, "optimizer": optimizer, **settings}
+        return {"global batch": self.sampler.global_batch, "optimizer": optimizer, "best model by": best, **settings}
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -166,8 +172,8 @@ class Stage:
         evaluator: Callable[[], dict[str, float]] | None = None,
     ) -> PackedTrainer:
         logger.info("Training with  %s", describe(self.summary))
-        metric = self.args.metric_for_best_model or "loss"
-        greater = self.training.get("greater_is_better", not metric.endswith(("loss", "rmse", "mae", "perplexity")))
+        if not self.metrics and self.folder == self.run.path:
+            logger.info("Nothing is held out, so nothing is validated. --validation_file gives data for that.")
         return PackedTrainer(
             model,
             self.args,
@@ -178,6 +184,7 @@ class Stage:
             fast_path=self.fast_path,
             processes=self.run.processes,
             pace=Pace(self.run.processes, self.minutes, self.run.arguments.save_minutes or 10, self.by_itself),
-            evaluator=evaluator if self.has_validation else None,
-            best=KeepBest(metric, greater) if self.keeps_best else None,
+            evaluator=evaluator if self.metrics else None,
+            best=self.best,
+            sized_by_user="per_device_train_batch_size" in self.training,
         )

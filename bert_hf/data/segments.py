@@ -6,6 +6,7 @@ import pyarrow as pa
 from tokenizers import Tokenizer
 
 from bert_hf.data.cache import cached_map, digest
+from bert_hf.data.long_lines import in_groups
 from bert_hf.data.ragged import RaggedColumn, flatten, positions_in, starts_of, to_arrow
 from bert_hf.data.randomness import draw, scramble
 
@@ -48,9 +49,13 @@ class Segments:
 
 def _encode(encoder: Tokenizer, texts: list[str], mark_words: bool) -> tuple[np.ndarray, np.ndarray]:
     encode = encoder.encode_batch if mark_words else encoder.encode_batch_fast  # the fast one keeps no word ids
-    encodings = encode(texts, add_special_tokens=False)
-    ids, lengths = flatten([encoding.ids for encoding in encodings])
-    if mark_words:
-        words, _ = flatten([encoding.word_ids for encoding in encodings])
-        ids = np.where((np.diff(words, prepend=-1) == 0) & (positions_in(lengths) > 0), ~ids, ids)
-    return ids, lengths
+    groups, line_lengths = [], np.zeros(len(texts), np.int64)
+    for lines, parts in in_groups(texts):
+        encodings = encode(parts, add_special_tokens=False)
+        ids, lengths = flatten([encoding.ids for encoding in encodings])
+        if mark_words:
+            words, _ = flatten([encoding.word_ids for encoding in encodings])
+            ids = np.where((np.diff(words, prepend=-1) == 0) & (positions_in(lengths) > 0), ~ids, ids)
+        groups.append(ids)
+        np.add.at(line_lengths, lines, lengths)
+    return np.concatenate(groups), line_lengths

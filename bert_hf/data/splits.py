@@ -7,19 +7,20 @@ _MOST_HELD_OUT = 5000  # rows that a default share holds out at most: more would
 
 
 def hold_out_documents(documents: np.ndarray, percentage: float | None, seed: int) -> np.ndarray:
-    """A mask of the rows held out, by whole documents; or, if every document is far too long, the end of one."""
+    """A mask of the rows held out, by whole documents; or, if nearly all are in huge documents, the end of one."""
     sizes = np.bincount(documents)
     if percentage is None:
         wanted = np.clip(0.01 * len(documents), min(0.1 * len(documents), 500), _MOST_HELD_OUT)
     else:
         wanted = percentage / 100 * len(documents)
     held, order = np.zeros(len(sizes), bool), np.random.default_rng(seed).permutation(len(sizes))
-    if sizes.min() > 2 * wanted >= 2 * _FEWEST_IN_A_STRETCH:  # a few books, or a stray blank line in a list of samples
-        end = sizes.cumsum()[order[0]]
+    small = sizes[order] <= 2 * wanted  # one huge document must not take most of the corpus with it
+    if sizes[order[small]].sum() < wanted / 2 and wanted >= _FEWEST_IN_A_STRETCH:
+        # A few books, or a list of samples with a stray blank line.
+        end = sizes.cumsum()[order[~small][0]]
         return np.isin(np.arange(len(documents)), np.arange(end - round(wanted), end))
     if wanted and len(sizes) > 1:
-        # One huge document must not take most of the corpus with it.
-        order = order[sizes[order] <= max(2 * wanted, sizes.min())]
+        order = order[small | (sizes[order] == sizes.min())]
         held[order[: min(sizes[order].cumsum().searchsorted(wanted) + 1, len(sizes) - 1)]] = True
     return held[documents]
 
@@ -32,11 +33,14 @@ def hold_out_stratified(text_ids: np.ndarray, labels: np.ndarray, percentage: fl
     sizes = np.bincount(groups)
     held = np.zeros(len(first_rows), bool)
     order = np.random.default_rng(seed).permutation(len(first_rows))
+    owed = 0.0  # carried from class to class, or many small classes would each round their share down to nothing
     for stratum in np.unique(strata):
         members = order[strata[order] == stratum]
         midpoints = sizes[members].cumsum() - sizes[members] / 2
-        count = midpoints.searchsorted(share * sizes[members].sum())
-        held[members[: min(count, len(members) - 1)]] = True  # every class keeps a text to train on
+        owed += share * sizes[members].sum()
+        taken = members[: min(midpoints.searchsorted(owed), len(members) - 1)]  # every class keeps a text to train on
+        held[taken] = True
+        owed = min(owed - sizes[taken].sum(), 1.0)
     return held[groups]
 
 

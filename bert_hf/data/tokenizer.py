@@ -14,6 +14,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from bert_hf.data.cache import cache_path, digest, rows_per_batch
+from bert_hf.data.long_lines import in_groups
 from bert_hf.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -52,7 +53,8 @@ def train_tokenizer(
 
         def batches() -> Iterator[list[str]]:
             for start in range(0, len(column), step):
-                yield column.slice(start, step).filter(chosen[start : start + step]).to_pylist()
+                lines = column.slice(start, step).filter(chosen[start : start + step]).to_pylist()
+                yield from (parts for _, parts in in_groups(lines))
 
         trained = (_train_wordpiece if settings.kind == "wordpiece" else _train_bpe)(batches, settings)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
@@ -133,14 +135,17 @@ def _train_bpe(batches: Batches, settings: TokenizerSettings) -> Tokenizer:
     return tokenizer
 
 
-def adopt(tokenizer: PreTrainedTokenizerBase, **options: object) -> PreTrainedTokenizerFast:
-    """The same tokenizer in the class that saves and loads it unchanged, composing accents as the file reader does."""
+def adopt(tokenizer: PreTrainedTokenizerBase, strip: bool = False, **options: object) -> PreTrainedTokenizerFast:
+    """The same tokenizer in the class that saves and loads it unchanged.
+
+    It composes accents, and with `strip` drops spaces around a text, as the file reader does.
+    """
     backend = text_encoder(tokenizer)
     backend.encode_special_tokens = False
-    if backend.normalizer is None:
-        backend.normalizer = normalizers.NFC()
-    elif "NFC" not in str(backend.normalizer):
-        backend.normalizer = normalizers.Sequence([normalizers.NFC(), backend.normalizer])
+    wanted = [normalizers.NFC(), *[normalizers.Strip()] * strip]
+    if missing := [step for step in wanted if f"{type(step).__name__}(" not in repr(backend.normalizer)]:
+        own = [] if backend.normalizer is None else [backend.normalizer]
+        backend.normalizer = normalizers.Sequence([*missing, *own])
     added = {token.content: token for token in backend.get_added_tokens_decoder().values()}
     roles = {role: added.get(token, token) for role, token in tokenizer.special_tokens_map.items()}
     return PreTrainedTokenizerFast(tokenizer_object=backend, **roles, **options)

@@ -26,6 +26,9 @@ _DISPLACES = {
 
 def with_recipe(arguments: Arguments) -> Arguments:
     """`arguments`, with what they leave open filled in from their recipe."""
+    if arguments.training.get("max_steps", 1) <= 0:  # Trainer's way to leave it unset
+        training = {name: value for name, value in arguments.training.items() if name != "max_steps"}
+        arguments = dataclasses.replace(arguments, training=training)
     if arguments.recipe is None:
         return arguments
     try:
@@ -59,6 +62,8 @@ def _read(arguments: RunArguments) -> dict[str, Any]:
         raise InputError(f"this is not valid YAML. {error}") from error
     if not isinstance(flags, dict):
         raise InputError("a recipe holds lines such as `learning_rate: 1e-4`.")
+    if consents := flags.keys() & {"overwrite", "trust_remote_code"}:
+        raise InputError(f"--{consents.pop()} can be given only as a flag, not in a recipe.")
     return flags
 
 

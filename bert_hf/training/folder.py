@@ -1,6 +1,7 @@
 """An output folder belongs to one run. `run.json` says which, what that run chose, and whether it finished."""
 
 import json
+import logging
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -8,8 +9,11 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from bert_hf import model
 from bert_hf.errors import InputError
 from bert_hf.training import checkpoints
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 ADAPTED = "adapted"  # the folder of the --adapt_epochs stage
@@ -17,14 +21,16 @@ _RECORD = "run.json"
 _RESULTS = [
     "model.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json", "README.md", "all_results.json",
     "trainer_state.json", "loss.png", "confusion_matrix.png", "per_class.csv", "mistakes.csv",
+    *(path.name for path in Path(model.__file__).parent.glob("[!_]*.py")),
 ]  # fmt: skip
 
 
 class RunFolder:
     """Only the main process uses this."""
 
-    def __init__(self, path: Path, overwrite: bool) -> None:
-        self.path, self.overwrite = path, overwrite
+    def __init__(self, path: Path, overwrite: bool, command: str = "") -> None:
+        """`command` is a hash of the user's flags."""
+        self.path, self.overwrite, self.command = path, overwrite, command
         self._lock = FileLock(path / ".lock", blocking=False)
         self.record: dict[str, Any] = {}
 
@@ -50,7 +56,9 @@ class RunFolder:
         # A run that saved nothing has nothing to lose, so its command may be corrected and tried again.
         saved = [name for name in used if name not in (_RECORD, ADAPTED)] or any(self.path.glob(f"{ADAPTED}/[!.]*"))
         self.record = record if saved else {}
-        return {} if self.overwrite else self.record.get("choices", {})
+        # A job that is restarted after pre-emption brings its --overwrite along, and must resume all the same.
+        restarted = self.record.get("command") == self.command and not self.record["finished"]
+        return {} if self.overwrite and not restarted else self.record.get("choices", {})
 
     def close(self) -> None:
         self._lock.release()
@@ -83,9 +91,11 @@ class RunFolder:
             )
         # An old model stays until the new one is ready. Old checkpoints go now, or this run would resume from them.
         for checkpoint in checkpoints.checkpoint_folders(self.path):
+            logger.info("Removing %s, which belongs to the run that is replaced.", checkpoint)
             checkpoints.remove(checkpoint)
         shutil.rmtree(self.path / ADAPTED, ignore_errors=True)
-        self.record = {"format_version": FORMAT_VERSION, "identity": identity, "choices": choices, "finished": False}
+        self.record = {"format_version": FORMAT_VERSION, "identity": identity, "choices": choices}
+        self.record |= {"command": self.command, "finished": False}
         self._write_record()
         return False
 

@@ -28,6 +28,10 @@ def packed(source: SampleSource, config: BertHFConfig, device: torch.device, tar
     return PackedData(source, Packer(config.pad_token_id or 0, source.longest, few_shapes, target_share, padded))
 
 
+def pretraining_metric_names(pairs: bool) -> list[str]:
+    return ["loss", "mlm_loss", "mlm_accuracy", "perplexity", *["nsp_loss", "nsp_accuracy"] * pairs]
+
+
 @dataclass
 class Inference:
     model: Any

@@ -6,7 +6,14 @@ import datasets
 import evaluate
 import numpy as np
 
-REGRESSION, MULTI_LABEL = "regression", "multi_label_classification"
+from bert_hf.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL
+
+# By default, the first of each list chooses the best model.
+NAMES = {
+    SINGLE_LABEL: ["f1", "accuracy", "loss"],
+    MULTI_LABEL: ["micro_f1", "f1", "accuracy", "loss"],
+    REGRESSION: ["rmse", "mae", "pearson", "spearman", "loss"],
+}
 
 
 def decide(logits: np.ndarray, problem_type: str) -> np.ndarray:

@@ -1,9 +1,14 @@
 """The fields of TrainingArguments that the fast path cannot honour. They are refused, never ignored."""
 
 import dataclasses
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from transformers import TrainingArguments
+import torch
+from transformers import Trainer, TrainingArguments, get_scheduler
+from transformers.integrations import get_reporting_integration_callbacks
 
 from bert_hf.errors import InputError
 
@@ -40,6 +45,8 @@ _REASONS = {
 _REFUSED_VALUES = {
     "train_sampling_strategy": (lambda value: value not in ("random", "sequential"), "packing leaves no padding"),
     "save_strategy": (lambda value: value == "best", "use --load_best_model_at_end, which keeps the best weights"),
+    "do_train": (lambda value: not value, "this command trains; `bert-hf evaluate` only scores"),
+    "do_eval": (lambda value: not value, "--validation_split_percentage 0 leaves evaluation out"),
     "logging_nan_inf_filter": (bool, "a loss that is not finite stops the run"),
     "optim": (lambda value: "lomo" in value or "layerwise" in value, "it steps inside the backward pass"),
     **dict.fromkeys(
@@ -51,6 +58,18 @@ _POSITIVE = [
     "per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps", "num_train_epochs",
     "save_total_limit",
 ]  # fmt: skip
+_BELOW = {
+    **dict.fromkeys(["learning_rate", "weight_decay", "max_grad_norm", "adam_epsilon"], math.inf),
+    **dict.fromkeys(["adam_beta1", "adam_beta2", "label_smoothing_factor"], 1),
+    **dict.fromkeys(["seed", "data_seed"], 2**32 - 2**16),  # each rank adds its number to the seed
+    "dataloader_num_workers": 1024,
+}
+_NEEDS = {
+    "optim_args": "optim",
+    "optim_target_modules": "optim",
+    "dataloader_persistent_workers": "dataloader_num_workers",
+    "dataloader_prefetch_factor": "dataloader_num_workers",
+}
 
 
 def check_options(training: dict[str, Any]) -> None:
@@ -64,5 +83,34 @@ def check_options(training: dict[str, Any]) -> None:
             raise InputError(f"--{name} {value} is not supported: {_REFUSED_VALUES[name][1]}.")
         if name in _POSITIVE and value is not None and value <= 0:
             raise InputError(f"--{name} must be above 0.")
-        if name in ("learning_rate", "weight_decay", "seed", "data_seed", "max_grad_norm") and (value or 0) < 0:
-            raise InputError(f"--{name} cannot be negative.")
+        if name in _BELOW and not 0 <= (value or 0) < _BELOW[name]:
+            raise InputError(f"--{name} must be at least 0 and below {_BELOW[name]}.")
+    for name, needed in _NEEDS.items():
+        if training.get(name) and not training.get(needed):
+            raise InputError(f"--{name} takes effect only with --{needed}.")
+
+
+def checked_arguments(options: dict[str, Any], endless: bool) -> TrainingArguments:
+    """Also tries out what Trainer would build only after the output folder has been claimed."""
+    if endless and "steps" in str(options.get("lr_scheduler_kwargs")):
+        raise InputError("Under --max_minutes the number of steps is open, so --lr_scheduler_kwargs cannot count them.")
+    with _blaming("Trainer's flags"):
+        args = TrainingArguments(**options)
+    with _blaming("--report_to"):
+        for callback in get_reporting_integration_callbacks(args.report_to):
+            callback()
+    stand_in = torch.nn.Linear(1, 1)
+    with _blaming("--optim"):
+        Trainer.get_optimizer_cls_and_kwargs(args, stand_in)
+    with _blaming("--lr_scheduler_type and --lr_scheduler_kwargs"):
+        steps, optimizer = args.max_steps, torch.optim.SGD(stand_in.parameters(), args.learning_rate)
+        get_scheduler(args.lr_scheduler_type, optimizer, args.get_warmup_steps(steps), steps, args.lr_scheduler_kwargs)
+    return args
+
+
+@contextmanager
+def _blaming(flags: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, ImportError, RuntimeError) as error:
+        raise InputError(f"Check {flags}: {str(error).strip()}") from error

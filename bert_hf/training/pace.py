@@ -16,6 +16,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from bert_hf.training.processes import Processes
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_WORTH_SAVING = 60  # seconds of training
 _LOGS_PER_RUN = 50
 _MOST_SECONDS_BETWEEN_LOGS = 120  # a loss that is not finite is noticed at the next log
 
@@ -27,6 +28,7 @@ class Progress:
     share: float = 0.0  # of the whole run, from 0 to 1
     seconds: float = 0.0
     tokens: int = 0
+    loss_sum: float = 0.0
 
 
 class Pace(TrainerCallback):
@@ -66,11 +68,13 @@ class Pace(TrainerCallback):
         progress.share = max(state.global_step / state.max_steps, self._share_of_budget(seconds))
         progress.seconds += seconds
         done = progress.share >= 1
-        self.interrupted = bool(signals) and not done
+        self.interrupted = bool(signals)
 
         save_due = progress.seconds - self._saved_at >= self.save_seconds and args.save_strategy != "no" and not done
         on_a_save_step = args.save_strategy == "steps" and state.global_step % state.save_steps == 0
-        control.should_save = self.interrupted or save_due or on_a_save_step
+        # What follows the last step (scoring a test file, writing the results) can fail or be cut off too.
+        worth_a_last_save = done and args.save_strategy != "no" and progress.seconds - self._saved_at > _WORTH_SAVING
+        control.should_save = self.interrupted or save_due or on_a_save_step or worth_a_last_save
         control.should_training_stop = self.interrupted or done
         if done and args.eval_strategy != "no" or save_due and "eval" in self.by_itself:
             control.should_evaluate = True

@@ -62,11 +62,12 @@ class PackedTrainer(Trainer):
         pace: Pace,
         evaluator: Callable[[], dict[str, float]] | None = None,
         best: KeepBest | None = None,
+        sized_by_user: bool = True,
         **kwargs: Any,
     ) -> None:
         self.loss, self.sampler, self.fast_path, self.processes = loss, sampler, fast_path, processes
         self.pace, self.evaluator, self.best = pace, evaluator, best
-        self.folder = Path(args.output_dir)
+        self.folder, self.sized_by_user = Path(args.output_dir), sized_by_user
         callbacks = [pace, *([best] if best else []), *([ProgressBar(pace)] if processes.is_main else [])]
         # Trainer only asks whether there is an evaluation set; the evaluator holds the data.
         super().__init__(model, args, eval_dataset=evaluator, callbacks=callbacks, **kwargs)
@@ -81,6 +82,7 @@ class PackedTrainer(Trainer):
         self.gradients = Gradients(model, loss, fast_path.dtype, replayer, accumulate, scaler, fast_path.compile)
         self._in_flight: deque[torch.cuda.Event] = deque()
         self._first_step = self._logged_step = 0
+        self._unlogged = np.zeros(len(loss.names))
 
     def fit(self) -> dict[str, float]:
         """Trains to the end, from the last whole checkpoint if there is one. Returns the training's figures."""
@@ -89,7 +91,7 @@ class PackedTrainer(Trainer):
             logger.info("Resuming from %s", checkpoint)
         try:
             with self.pace.catching_signals():
-                output = self.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+                self.train(resume_from_checkpoint=checkpoint and str(checkpoint))
         except torch.OutOfMemoryError as error:
             raise RunStopped(self._memory_advice()) from error
         finally:
@@ -99,9 +101,10 @@ class PackedTrainer(Trainer):
             raise RunStopped(f"Stopped and saved at step {self.state.global_step}. The same command resumes the run.")
         if self.best:
             self.best.restore(self.model)
+        self._collect_losses()
         progress = self.pace.progress
         return {
-            "train_loss": output.training_loss,
+            "train_loss": progress.loss_sum / self.state.global_step,
             "train_steps": self.state.global_step,
             "train_epochs": self.state.global_step / self.sampler.steps,
             "train_tokens": progress.tokens,
@@ -112,7 +115,9 @@ class PackedTrainer(Trainer):
     def _memory_advice(self) -> str:
         size, accumulation = self.sampler.batch_size, self.sampler.accumulation
         advice = "--gradient_checkpointing true, a lower --max_seq_length or a smaller model"
-        if size > 1:
+        if size > 1 and not self.sized_by_user:
+            advice = f"--gradient_accumulation_steps {2 * accumulation}, which keeps the global batch; or {advice}"
+        elif size > 1:
             smaller = max(part for part in range(1, size // 2 + 1) if size % part == 0)
             flags = f"--per_device_train_batch_size {smaller} --gradient_accumulation_steps"
             advice = f"{flags} {accumulation * size // smaller}, which keeps the global batch; or {advice}"
@@ -197,8 +202,12 @@ class PackedTrainer(Trainer):
         factor = scheduler.lr_lambdas[0]
 
         def by_the_clock(step: int) -> float:
-            by_share = max(counted_warmup, self.pace.progress.share * num_training_steps)
-            return factor(step if endless or step < counted_warmup else by_share)  # type: ignore[arg-type]
+            share, place = self.pace.progress.share, float(step)
+            if share * num_training_steps > step + 1:  # the clock is ahead: a counted warm-up ends within a tenth
+                place = max(place, 10 * share * counted_warmup)
+                if not endless and place >= counted_warmup:
+                    place = max(counted_warmup, share * num_training_steps)
+            return factor(place)  # type: ignore[arg-type]
 
         scheduler.lr_lambdas = [by_the_clock] * len(scheduler.lr_lambdas)
         return scheduler
@@ -225,11 +234,17 @@ class PackedTrainer(Trainer):
                 "Start again with a lower --learning_rate."
             )
 
+    def _collect_losses(self) -> None:
+        totals = self.processes.sum(self.gradients.totals.cpu().numpy().astype(np.float64))
+        self.gradients.totals.zero_()
+        self._unlogged += totals
+        self.pace.progress.loss_sum += totals.sum()
+
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
             steps, self._logged_step = self.state.global_step - self._logged_step, self.state.global_step
-            parts = self.processes.sum(self.gradients.totals.cpu().numpy()) / steps
-            self.gradients.totals.zero_()
+            self._collect_losses()
+            parts, self._unlogged = self._unlogged / steps, np.zeros_like(self._unlogged)
             speed = self.pace.progress.tokens / self.pace.progress.seconds
             logs |= dict(zip(self.loss.names, parts.tolist(), strict=True)) | {"tokens_per_second": speed}
         super().log(logs, start_time)
@@ -278,6 +293,7 @@ class PackedTrainer(Trainer):
                 if self.best:
                     self.best.save(staged)
 
+        self._collect_losses()
         step, keep = self.state.global_step, self.args.save_total_limit
         with checkpoints.writing(self.folder):
             self.processes.on_main(lambda: checkpoints.clear_staging(self.folder))

@@ -83,7 +83,7 @@ def test_a_plain_pipeline_answers_as_predict_at_any_length(tmp_path, corpus, rec
     assert classifier.model.config.max_seq_length == 32
 
     texts = [" ".join(random.Random(n).choices(FILLER, k=n)) for n in (2, 28, 29, 30, 31, 5000)]
-    texts += ["a [SEP] film </s> yes", "perche\u0301 citta\u0300"]
+    texts += [" a [SEP] film </s> yes\n", "perche\u0301 citta\u0300"]
     inputs = [{"text": a, "text_pair": b} for a, b in zip(texts, texts[::-1], strict=True)] if pairs else texts
     ours = answers(tmp_path / "out", *([text for pair in inputs for text in pair.values()] if pairs else texts))
     assert len({row["score"] for row in ours}) == len(texts)

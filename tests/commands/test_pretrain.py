@@ -37,6 +37,10 @@ def test_the_cornell_schedule_is_the_transformer_papers(tmp_path, corpus):
     assert history(tmp_path, "learning_rate") == pytest.approx([768**-0.5 * step * 10000**-1.5 for step in range(4)])
 
 
+def test_trainers_word_for_no_step_limit_is_no_endless_run(tmp_path, corpus):
+    assert pretrain_tiny(corpus, tmp_path, max_steps=-1, max_train_samples=8)["train_epochs"] == 40
+
+
 def test_both_objectives_are_learned(tmp_path):
     # A random reply differs from the true one, so "no" marks a random reply nine times in ten.
     lines = ["ask " * 6 + "\n" + ("yes " if n % 10 else "no ") * 6 for n in range(1000)]
@@ -96,6 +100,12 @@ def test_a_recipe_file_sets_defaults_that_flags_override(tmp_path, corpus):
         ({"deepspeed": "zero.json"}, "only plain data parallelism"),
         ({"tokenizer_name": "other"}, "--vocab_size is settled by --tokenizer_name"),
         ({"resume_from_checkpoint": "elsewhere"}, "resumes by itself"),
+        ({"metric_for_best_model": "accuracy"}, "one of: loss, mlm_loss"),
+        ({"report_to": "nowhere"}, "Check --report_to"),
+        ({"lr_scheduler_type": "cosine_with_min_lr"}, "Check --lr_scheduler_type"),
+        ({"adam_beta2": 1.5}, "below 1"),
+        ({"optim_args": "a=1"}, "only with --optim"),
+        ({"do_train": False}, "this command trains"),
         ({"fp16": True}, "Leave out --bf16 and --fp16"),
     ],
 )

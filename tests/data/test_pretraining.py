@@ -120,6 +120,17 @@ def test_long_lines_are_split_and_lose_nothing(tmp_path, objective):
         assert tokenizer.decode([token for row in rows for token in row[1:-1]]) == f"{text} w1 w2"
 
 
+@pytest.mark.parametrize("kind", ["wordpiece", "bpe"])
+def test_reading_a_line_in_parts_changes_no_token(corpus, kind, monkeypatch):
+    whole = everything(prepare(corpus, tokenizer_type=kind, whole_word_mask=True)[1].training)
+    monkeypatch.setattr("bert_hf.data.cache._VERSION", 0)
+    monkeypatch.setattr("bert_hf.data.long_lines._PART_CHARACTERS", 20)
+    monkeypatch.setattr("bert_hf.data.long_lines._GROUP_CHARACTERS", 50)
+    np.testing.assert_equal(
+        vars(everything(prepare(corpus, tokenizer_type=kind, whole_word_mask=True)[1].training)), vars(whole)
+    )
+
+
 def test_a_literal_special_token_stays_text(tmp_path):
     tokenizer, data = prepare(write(tmp_path, "write [SEP] or [MASK] here\n" * 3))
     assert tokenizer.decode(unmasked(everything(data.training))[0]) == "[CLS] write [ sep ] or [ mask ] here [SEP]"

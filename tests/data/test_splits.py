@@ -14,10 +14,14 @@ def test_documents_are_held_out_whole_and_by_seed():
     assert not hold_out_documents(documents, 0, seed=1).any()
 
 
-@pytest.mark.parametrize("sizes", [[60_000, 40_000], [100_000]])
+@pytest.mark.parametrize("sizes", [[60_000, 40_000], [100_000], [1, 99_999]])
 def test_huge_documents_give_up_only_their_end(sizes):
     rows = np.flatnonzero(hold_out_documents(np.arange(len(sizes)).repeat(sizes), None, seed=0))
     assert len(rows) == 1000 == rows[-1] - rows[0] + 1
+
+
+def test_many_small_classes_still_give_their_share():
+    assert hold_out_stratified(np.arange(300), np.arange(300) // 5, 10, seed=0).sum() == 30
 
 
 def test_classes_keep_their_shares_and_copies_stay_together():

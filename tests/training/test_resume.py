@@ -62,7 +62,8 @@ def test_a_signal_saves_and_the_resume_is_exact(tmp_path, corpus, whole, at_batc
         pretrain_tiny(corpus, tmp_path, **RUN)
     assert checkpoints(tmp_path) == [f"checkpoint-{step}"] and not (tmp_path / "model.safetensors").exists()
     seen = at_batch(0)
-    pretrain_tiny(corpus, tmp_path, **RUN, dataloader_num_workers=workers)
+    results = pretrain_tiny(corpus, tmp_path, **RUN, dataloader_num_workers=workers)
+    assert results["train_loss"] == pytest.approx(json.loads((whole / "all_results.json").read_text())["train_loss"])
     assert len(seen) == 2 * (12 - step)
     assert_same_weights(tmp_path, whole)
 
@@ -149,6 +150,30 @@ def test_another_run_in_a_used_folder_is_refused_by_name(tmp_path, corpus, at_ba
     assert len(seen) == 10
 
 
+def test_a_restart_with_overwrite_on_another_machine_still_resumes(tmp_path, corpus, at_batch, monkeypatch):
+    options = {"overwrite": True, "per_device_train_batch_size": None, "max_steps": 6}
+    at_batch(2)
+    with pytest.raises(RunStopped):
+        pretrain_tiny(corpus, tmp_path, **options)
+    monkeypatch.setattr("bert_hf.training.defaults.pretraining_batch", lambda *_: 64)
+    seen = at_batch(0)
+    pretrain_tiny(corpus, tmp_path, **options)
+    assert len(seen) == 4
+
+
+@pytest.mark.parametrize(
+    ("size", "advice"),
+    [(None, "with --gradient_accumulation_steps 6,"), (9, "size 3 --gradient_accumulation_steps 9,")],
+)
+def test_running_out_of_memory_advises_the_same_global_batch(tmp_path, corpus, at_batch, size, advice):
+    def run_out(_):
+        raise torch.OutOfMemoryError
+
+    at_batch(1, run_out)
+    with pytest.raises(RunStopped, match=advice):
+        pretrain_tiny(corpus, tmp_path, per_device_train_batch_size=size, gradient_accumulation_steps=3)
+
+
 def test_a_finished_model_is_replaced_only_when_asked(tmp_path, corpus, at_batch):
     first = pretrain_tiny(corpus, tmp_path, save_steps=2)
     (tmp_path / "notes.txt").write_text("mine")
@@ -172,7 +197,8 @@ def test_a_folder_with_other_files_of_our_names_or_another_run_is_refused(tmp_pa
     assert (tmp_path / "README.md").read_text() == "mine"
 
 
-def test_a_time_budget_fits_the_schedule_and_survives_a_resume(tmp_path, corpus, at_batch, monkeypatch):
+@pytest.mark.parametrize("warmup", [0.1, 10_000])
+def test_a_time_budget_fits_the_schedule_and_survives_a_resume(tmp_path, corpus, at_batch, monkeypatch, warmup):
     class Clock:
         """Each step takes a second, and the first 20, as if it compiled."""
 
@@ -188,7 +214,9 @@ def test_a_time_budget_fits_the_schedule_and_survives_a_resume(tmp_path, corpus,
             return add(self, batch)
 
         monkeypatch.setattr(Gradients, "add", ticking)
-        return pretrain_tiny(corpus, tmp_path, max_steps=None, max_minutes=2, learning_rate=1e-3, logging_steps=1)
+        return pretrain_tiny(
+            corpus, tmp_path, max_steps=None, max_minutes=2, learning_rate=1e-3, logging_steps=1, warmup_steps=warmup
+        )
 
     monkeypatch.setattr("bert_hf.training.pace.time", Clock)
     with pytest.raises(RunStopped):
@@ -197,4 +225,5 @@ def test_a_time_budget_fits_the_schedule_and_survives_a_resume(tmp_path, corpus,
     results = run(stop_at=0)
     rates = history(tmp_path, "learning_rate")
     assert (results["train_runtime"], results["train_steps"]) == (120, 101)
-    assert 10 <= rates.index(max(rates)) <= 15 and max(rates) > 0.95e-3 and rates[-1] < 5e-5
+    assert checkpoints(tmp_path) == ["checkpoint-101", "checkpoint-40"]  # over a minute's work is saved at the end
+    assert 10 <= rates.index(max(rates)) <= 15 and max(rates) > 0.9e-3 and rates[-1] < 5e-5
