@@ -18,8 +18,8 @@ def model_name(arguments: InferenceArguments) -> str:
 
 
 def open_model(model_class: type, arguments: InferenceArguments) -> tuple[Any, PreTrainedTokenizerBase]:
-    accelerator = None if arguments.use_cpu else torch.accelerator.current_accelerator(check_available=True)
-    device, name = accelerator or torch.device("cpu"), model_name(arguments)
+    device = torch.device("cuda" if torch.cuda.is_available() and not arguments.use_cpu else "cpu")
+    name = model_name(arguments)
     model: Any = load_model(model_class, name, new_head=False)
     keep_freed_memory(device)
     return model.to(device, getattr(torch, arguments.dtype)), load_tokenizer(name)

@@ -1,6 +1,7 @@
 """Random draws as a function of (seed, epoch, row, position), so that no batch size, worker or rank changes them."""
 
 import numpy as np
+import xxhash
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
@@ -18,4 +19,4 @@ def draw(keys: np.ndarray, counters: np.ndarray) -> np.ndarray:
 
 
 def row_keys(seed: int, epoch: int, rows: np.ndarray, purpose: int = 0) -> np.ndarray:
-    return draw(np.array([hash((seed, epoch, purpose)) % 2**64], np.uint64), rows)
+    return draw(np.array([xxhash.xxh3_64_intdigest(f"{seed} {epoch} {purpose}".encode())], np.uint64), rows)

@@ -28,7 +28,7 @@ class _DecodedCrossEntropy(torch.autograd.Function):
         if states.is_cuda and (spare := -vocabulary % 8):  # tensor cores need aligned sizes
             weight, bias = functional.pad(weight, (0, 0, 0, spare)), functional.pad(bias, (0, spare), value=-torch.inf)
         counted = (targets != IGNORED)[:, None].to(states.dtype)
-        rows = max(256, _CHUNK_LOGITS.get(states.device.type, 2**25) // vocabulary)
+        rows = max(256, _CHUNK_LOGITS[states.device.type] // vocabulary)
         likelihoods, state_gradients = [], []
         sums: list[Tensor] = []  # of the weight's and the bias's gradients
         chunks = zip(states.split(rows), targets.clamp(min=0)[:, None].split(rows), counted.split(rows), strict=True)

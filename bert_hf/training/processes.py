@@ -38,7 +38,7 @@ class Processes:
             if os.environ.get(variable, "").lower() in ("1", "true"):
                 raise InputError(f"{name} is not supported. Launch with plain data parallelism (--multi_gpu).")
         forced_cpu = use_cpu or os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
-        cpu = forced_cpu or not torch.accelerator.is_available()
+        cpu = forced_cpu or not torch.cuda.is_available()  # the fused step is written for CUDA and for CPUs
         launched = int(os.environ.get("WORLD_SIZE", 1))
         refusal = InputError(
             f"WORLD_SIZE is {launched}, but the processes have not joined one group. Start them with "
