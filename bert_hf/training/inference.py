@@ -46,10 +46,17 @@ class Inference:
         rows = packed(data, self.model.config, device)
         batches = rows.by_length(inference_tokens(device), self.batch_size)
         self.model.eval()
+        # One buffer, on the device: packing a batch then overlaps with computing the last, and no small results are
+        # left scattered between the large tensors, where they would keep the heap growing.
+        results, filled = torch.empty(0), 0
         with torch.no_grad(), sdpa_kernel(_UNPLANNED), torch.autocast(device.type, self.dtype if half else None, half):
-            # Results stay on the device until the end, so that packing one batch overlaps with computing the last.
-            results = [read(to_device(rows.__getitems__((0, indices)), device)) for indices in batches[rank::ranks]]
-        mine = [torch.cat(results).float().cpu().numpy()] if results else []
+            for indices in batches[rank::ranks]:
+                result = read(to_device(rows.__getitems__((0, indices)), device))  # at most a row for each sample
+                if not filled:
+                    results = torch.empty(len(data), result.shape[1], device=device)
+                results[filled : filled + len(result)] = result
+                filled += len(result)
+        mine = [results[:filled].cpu().numpy()] if filled else []
         everyone = self.processes.gather(mine) if self.processes else [mine]
         order = [indices for rank in range(ranks) for indices in batches[rank::ranks]]
         return np.concatenate(order), np.concatenate([part for parts in everyone for part in parts])
