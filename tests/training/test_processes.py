@@ -80,22 +80,22 @@ def test_a_signal_to_one_rank_saves_all_and_the_resume_is_exact(tmp_path, corpus
 def test_ranks_wait_out_a_slow_preparation_and_share_its_error(tmp_path):
     script = tmp_path / "slow.py"
     script.write_text(
-        "import time\n"
+        "import pathlib, time\n"
         "from bert_hf.errors import InputError\n"
         "from bert_hf.training.processes import Processes, _host_group\n"
         "processes = Processes()\n"
-        "print('group waits', _host_group()._get_backend(processes.device).options._timeout.days, 'days')\n"
+        "days = _host_group()._get_backend(processes.device).options._timeout.days\n"
         "def prepare():\n"
         "    time.sleep(1)\n"
         "    raise InputError(f'bad row, met by rank {processes.rank}')\n"
         "try:\n"
         "    processes.in_turn(prepare)\n"
         "except InputError as error:\n"
-        "    print(f'rank {processes.rank} stops: {error}')\n"
+        "    pathlib.Path(__file__).with_name(f'rank{processes.rank}').write_text(f'waits {days} days; {error}')\n"
     )
-    output = finish(start(script, ranks=2))
-    assert "group waits 20 days" in output
-    assert all(f"rank {rank} stops: bad row, met by rank 0" in output for rank in (0, 1))
+    finish(start(script, ranks=2))
+    for rank in (0, 1):  # each in a file of its own: what ranks print interleaves
+        assert (tmp_path / f"rank{rank}").read_text() == "waits 20 days; bad row, met by rank 0"
 
 
 @pytest.mark.parametrize(
