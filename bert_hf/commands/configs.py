@@ -61,7 +61,7 @@ def tokenizer_fields(tokenizer: PreTrainedTokenizerBase, config: BertHFConfig | 
     """What a config must know of its tokenizer. An existing `config` must have room for its tokens."""
     if config is not None and len(tokenizer) > config.vocab_size:
         raise InputError(f"The tokenizer has {len(tokenizer)} tokens, and the model only {config.vocab_size}.")
-    ids = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in ("pad", "cls", "sep")}
+    ids = {"pad_token_id": tokenizer.pad_token_id, "sep_token_id": tokenizer.sep_token_id}
     return ids | {"pair_separators": pair_separators(tokenizer)}
 
 

@@ -10,6 +10,7 @@ from bert_hf.commands.saved_model import open_model
 from bert_hf.commands.scoring import Scored, label_names
 from bert_hf.data.labels import Labels
 from bert_hf.data.reading import find_text_columns, open_table, read_examples
+from bert_hf.data.reading.names import name_key
 from bert_hf.errors import InputError
 from bert_hf.model import BertHFForSequenceClassification
 from bert_hf.training.inference import Inference
@@ -20,12 +21,14 @@ def evaluate(arguments: EvaluateArguments) -> dict[str, float]:
     if not arguments.test_file:
         raise InputError("Name the labelled texts, with --test_file.")
     source = arguments.split_source(arguments.test_file, "test")
-    table = open_table(source, arguments.text_column_names or ())
     model, tokenizer = open_model(BertHFForSequenceClassification, arguments)
     config = model.config
-    columns = find_text_columns(table, arguments.text_column_names, config.text_columns, len(config.text_columns))
-    trained_on = config.label_column if config.label_column in table.columns else None
-    examples = read_examples(source, columns, arguments.label_column_name or trained_on)
+    named, trained_on = arguments.text_column_names, config.text_columns or ["text"]
+    table = open_table(source, named or trained_on)
+    columns = find_text_columns(table, named, trained_on, len(trained_on))
+    has_same_label = name_key(config.label_column) in map(name_key, table.columns)
+    label_column = arguments.label_column_name or (config.label_column if has_same_label else None)
+    examples = read_examples(source, columns, label_column)
     targets = Labels(config.problem_type, label_names(config), config.keep_labels_apart).encode(examples)
     split = Split(examples, targets, np.arange(len(targets)))
 

@@ -41,9 +41,10 @@ def predict(arguments: PredictArguments) -> list[dict[str, Any]] | None:
         raise InputError("Give either --text or --input_file.")
     if arguments.input_file and not arguments.output_file:
         raise InputError("Say where the predictions should go, with --output_file.")
-    named = arguments.text_column_names
-    table = open_table(arguments.source(arguments.input_file), named or ()) if arguments.input_file else None
-    reader = (Classifier if is_classifier(load_config(model_name(arguments))) else MaskFiller)(arguments)
+    named, config = arguments.text_column_names, load_config(model_name(arguments))
+    expected = named or config.text_columns or ()
+    table = open_table(arguments.source(arguments.input_file), expected) if arguments.input_file else None
+    reader = (Classifier if is_classifier(config) else MaskFiller)(arguments)
     count = len(reader.columns)
     if table:
         columns, batches = find_text_columns(table, named, reader.columns, count), table.batches()

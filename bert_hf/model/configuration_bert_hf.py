@@ -66,7 +66,6 @@ class BertHFConfig(PreTrainedConfig):
     keep_labels_apart: bool = False
 
     pad_token_id: int | None = 0
-    cls_token_id: int | None = None
     sep_token_id: int | None = None
 
     def __post_init__(self, **kwargs: Any) -> None:

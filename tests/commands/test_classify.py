@@ -57,6 +57,18 @@ def test_the_saved_labels_serve_a_test_file_and_a_new_label_is_named(trained, tm
         evaluate(EvaluateArguments(**flags, test_file=[str(file)]))
 
 
+def test_the_columns_of_training_are_known_again_in_any_case(tmp_path, encoder):
+    rows = [{"frase": sentence(n), "voto": n % 2, "label": n % 3} for n in range(20)]
+    names = {"text_column_names": ["frase"], "label_column_name": "voto"}
+    classify_tiny(encoder, table(tmp_path / "rows.jsonl", rows), tmp_path / "out", **names)
+    model, file = {"model_name_or_path": str(tmp_path / "out")}, tmp_path / "new.csv"
+    file.write_text("Frase,Voto,label\na film,0,7\nthe story,1,8\n")
+    assert evaluate(EvaluateArguments(**model, test_file=[str(file)]))["test_samples"] == 2
+    file.write_text("Frase\na film\n")
+    predict(PredictArguments(**model, input_file=str(file), output_file=str(tmp_path / "answers.jsonl")))
+    assert json.loads((tmp_path / "answers.jsonl").read_text())["Frase"] == "a film"
+
+
 def test_predict_keeps_rows_columns_and_order(trained, tmp_path):
     texts = [f"{'the film ' * (n * 7 % 11)}{'splendid' if n % 3 else 'dreadful'}" for n in range(11)]
     rows = [{"id": f"00{n}", "score": n, "text": text} for n, text in enumerate([*texts[:5], "", *texts[5:]])]

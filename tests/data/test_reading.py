@@ -167,6 +167,16 @@ def test_refusal_names_file_and_cause(save, name):
     assert name in str(refusal.value)
 
 
+def test_a_lone_first_word_is_not_taken_for_a_header(save):
+    content = "Great\nI loved this film\nToo long by half\n"
+    with pytest.raises(InputError, match=r"row 1: \['Great'\] looks like data"):
+        open_table(save("a.csv", content))
+    assert len(next(open_table(save("b.csv", content, column_names=("text",))).batches())["text"]) == 3
+    assert open_table(save("c.csv", content), ["great"]).columns == ["Great"]
+    for name in ("Reviews", "raw_text"):
+        assert open_table(save(f"{name}.csv", content.replace("Great", name))).columns == [name]
+
+
 def test_flags_mend_what_was_refused(save):
     assert labelled(save("a.csv", REFUSED["windows.csv"][0], encoding="cp1252")) == [("fine", "a"), ("café", "b")]
     assert labelled(save("b.csv", delimited(header=None), column_names=("text", "label"))) == ROWS

@@ -13,7 +13,7 @@ from bert_hf.data.reading.files import BLOCK_BYTES, format_suffix, reading
 from bert_hf.data.reading.source import Source, cornell_copies
 from bert_hf.errors import InputError
 
-_VERSION = 3  # raise it whenever the same files would be read differently
+_VERSION = 4  # raise it whenever the same files would be read differently
 
 
 class Reader(Protocol):

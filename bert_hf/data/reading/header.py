@@ -1,6 +1,7 @@
 """Finding the header among the rows of a CSV file or a sheet, and fitting the rows below to it."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
@@ -114,5 +115,6 @@ def _reads_as_data(cells: list[str]) -> bool:
     names = [cell for cell in cells if cell]
     if len(names) > 1 and names == [str(position) for position in range(len(names))]:  # pandas' default header
         return False
-    most_words = 3 if len(cells) > 1 else 1
-    return any(NUMBER.fullmatch(name) or len(name.split()) > most_words or name[-1] in "!?。！？" for name in names)
+    if len(cells) == 1:  # nothing tells a lone word from a short text, unless it is spelt as a name: `raw_text`
+        return not re.fullmatch(r"\w+_\w+", cells[0])
+    return any(NUMBER.fullmatch(name) or len(name.split()) > 3 or name[-1] in "!?。！？" for name in names)
