@@ -20,6 +20,6 @@ def model_name(arguments: InferenceArguments) -> str:
 def open_model(model_class: type, arguments: InferenceArguments) -> tuple[Any, PreTrainedTokenizerBase]:
     device = torch.device("cuda" if torch.cuda.is_available() and not arguments.use_cpu else "cpu")
     name = model_name(arguments)
-    model: Any = load_model(model_class, name, new_head=False)
+    model: Any = load_model(model_class, name, new_head=False, dtype=getattr(torch, arguments.dtype))
     keep_freed_memory(device)
-    return model.to(device, getattr(torch, arguments.dtype)), load_tokenizer(name)
+    return model.to(device), load_tokenizer(name)

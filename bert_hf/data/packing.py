@@ -13,10 +13,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bert_hf.data.ragged import IGNORED, Samples, positions_in
+from bert_hf.data.ragged import IGNORED, Samples, positions_in, starts_of
 
 Batch = dict[str, np.ndarray]
-_WIDE = 256  # up to this width, a dense mask is the quickest way for a GPU to keep samples apart
+_WIDE = 256  # up to this width, a dense mask is the quickest way to keep samples apart
 
 
 def round_up(value: float, multiple: int) -> int:
@@ -75,7 +75,7 @@ class Packer:
         batch["position_ids"] = lay_out(positions)
         if lengths.min() < width:
             batch["sample_ids"] = lay_out(np.arange(1, len(lengths) + 1).repeat(lengths))
-        if width > _WIDE:
+        if (width if self.few_shapes else lengths.max()) > _WIDE:
             edges = np.union1d(starts + lengths, np.arange(rows + 1) * width)
             batch["boundaries"] = np.pad(edges, (0, len(lengths) + rows + 1 - len(edges)), "edge")
         if samples.targets is not None:
@@ -96,6 +96,8 @@ class Packer:
             width *= -(-128 // width)
             starts, rows = place(lengths, width)
             return starts, round_up(rows, 1 << max(0, rows.bit_length() - 5)), width
+        if longest > _WIDE:  # a CPU attends to such samples one by one, so a single row holds them with no gaps
+            return starts_of(lengths), 1, round_up(lengths.sum(), 64)
         # Wider rows leave fewer gaps, and cost more attention: about a 2,000th of a token's work for each column.
         widths = {round_up(longest, 8) * factor for factor in (1, 2, 3)}
         layouts = [(*place(lengths, width), width) for width in sorted(widths)]

@@ -45,8 +45,14 @@ def is_classifier(config: BertHFConfig) -> bool:
     return BertHFForSequenceClassification.__name__ in (config.architectures or ())
 
 
-def load_model(model_class: type[Model], name: str | Path, new_head: bool = True, **config_changes: Any) -> Model:
-    """The model in fp32 on the CPU, in evaluation mode. Every encoder weight comes from the checkpoint.
+def load_model(
+    model_class: type[Model],
+    name: str | Path,
+    new_head: bool = True,
+    dtype: torch.dtype = torch.float32,
+    **config_changes: Any,
+) -> Model:
+    """The model on the CPU, in evaluation mode. Every encoder weight comes from the checkpoint.
 
     With `new_head`, a classifier gets a fresh head, and a pretraining model gets the heads that the checkpoint lacks.
     Without it, a missing head is an error.
@@ -70,7 +76,7 @@ def load_model(model_class: type[Model], name: str | Path, new_head: bool = True
         weights = {key: tensor for key, tensor in weights.items() if not key.startswith("classifier.")}
     if issubclass(model_class, BertHFModel):
         weights = {key.removeprefix("encoder."): tensor for key, tensor in weights.items()}
-    model, report = from_weights(model_class, config, weights)
+    model, report = from_weights(model_class, config, weights, dtype)
 
     missing = report["missing_keys"]
     _require_none(name, "lacks", [key for key in missing if not (new_head and key.startswith(_HEADS))])
@@ -90,11 +96,13 @@ def load_trained(name: str | Path) -> PreTrainedModel:
     return load_model(getattr(bert_hf.model, architecture), name, new_head=False)
 
 
-def from_weights(model_class: type[Model], config: Any, weights: dict[str, Tensor]) -> tuple[Model, dict[str, Any]]:
+def from_weights(
+    model_class: type[Model], config: Any, weights: dict[str, Tensor], dtype: torch.dtype = torch.float32
+) -> tuple[Model, dict[str, Any]]:
     """A model that owns copies of `weights`, and transformers' report on them. Only missing weights are drawn."""
     # A checkpoint's tensors are views of its mapped file, and would change or vanish if that were written again.
     copies = {
-        key: tensor.to(torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True)
+        key: tensor.to(dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
         for key, tensor in weights.items()
     }
     with quiet_transformers():
@@ -102,7 +110,7 @@ def from_weights(model_class: type[Model], config: Any, weights: dict[str, Tenso
             None,
             config=config,
             state_dict=copies,
-            dtype=torch.float32,
+            dtype=dtype,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )

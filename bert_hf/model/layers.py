@@ -6,22 +6,13 @@ from torch.nn import functional
 from transformers.activations import ACT2FN
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from .attention import Attention, dropout
+from .attention import Attention
 from .configuration_bert_hf import BertHFConfig
+from .kernels import LayerNorm, Linear, dropout
 
 
-class LayerNorm(nn.LayerNorm):
-    """Keeps bf16 states in bf16, where a GPU's autocast would widen them. Its kernel sums in fp32 either way."""
-
-    def __init__(self, config: BertHFConfig) -> None:
-        super().__init__(config.hidden_size, eps=config.layer_norm_eps, bias=config.use_bias)
-
-    def forward(self, states: Tensor) -> Tensor:
-        if not states.is_cuda or states.dtype != torch.bfloat16:
-            return super().forward(states)
-        weight, bias = self.weight.bfloat16(), None if self.bias is None else self.bias.bfloat16()
-        with torch.autocast("cuda", enabled=False):
-            return functional.layer_norm(states, self.normalized_shape, weight, bias, self.eps)
+def norm_for(config: BertHFConfig) -> LayerNorm:
+    return LayerNorm(config.hidden_size, eps=config.layer_norm_eps, bias=config.use_bias)
 
 
 def _angles(position_ids: Tensor, size: int, base: float) -> Tensor:
@@ -52,7 +43,7 @@ class Embeddings(nn.Module):
             self.positions = nn.Embedding(config.max_position_embeddings, config.hidden_size)
         if config.type_vocab_size:
             self.segments = nn.Embedding(config.type_vocab_size, config.hidden_size)
-        self.norm = LayerNorm(config)
+        self.norm = norm_for(config)
 
     def forward(self, states: Tensor, position_ids: Tensor, token_type_ids: Tensor | None) -> Tensor:
         """`states` are the token embeddings, [rows, width, hidden]."""
@@ -69,7 +60,7 @@ class Embeddings(nn.Module):
         return dropout(self.norm(states), self.config.hidden_dropout_prob if self.training else 0.0)
 
 
-class ResidualOutput(nn.Linear):
+class ResidualOutput(Linear):
     """A projection that adds to the residual stream; a pre-norm encoder starts these smaller."""
 
 
@@ -85,11 +76,11 @@ class Block(GradientCheckpointingLayer):
         self.hidden_dropout = float(config.hidden_dropout_prob)
         self.attention_dropout = float(config.attention_probs_dropout_prob)
         # The first pre-norm layer reads the embeddings, which have just been normalised.
-        self.attention_norm = nn.Identity() if config.pre_norm and index == 0 else LayerNorm(config)
-        self.qkv = nn.Linear(hidden, 3 * hidden, bias)
+        self.attention_norm = nn.Identity() if config.pre_norm and index == 0 else norm_for(config)
+        self.qkv = Linear(hidden, 3 * hidden, bias)
         self.attention_out = ResidualOutput(hidden, hidden, bias)
-        self.feed_forward_norm = LayerNorm(config)
-        self.feed_forward_in = nn.Linear(hidden, 2 * inner if self.gated else inner, bias)
+        self.feed_forward_norm = norm_for(config)
+        self.feed_forward_in = Linear(hidden, 2 * inner if self.gated else inner, bias)
         self.activation = ACT2FN[config.hidden_act]
         self.feed_forward_out = ResidualOutput(inner, hidden, bias)
 
@@ -126,7 +117,7 @@ class Block(GradientCheckpointingLayer):
         if not self.gated:
             return self.feed_forward_out(self.activation(self.feed_forward_in(states)))
         layer = self.feed_forward_in
-        if self.training and type(layer) is nn.Linear and layer.bias is None:  # and not an adapter around one
+        if self.training and type(layer) is Linear and layer.bias is None:  # and not an adapter around one
             # Two products give two contiguous halves, whose gradients need not be joined again.
             inner, gate = (functional.linear(states, weight) for weight in layer.weight.chunk(2))
         else:
@@ -138,10 +129,10 @@ class Block(GradientCheckpointingLayer):
 class MaskedTokenHead(nn.Module):
     def __init__(self, config: BertHFConfig) -> None:
         super().__init__()
-        self.dense = nn.Linear(config.hidden_size, config.hidden_size, config.use_bias)
+        self.dense = Linear(config.hidden_size, config.hidden_size, config.use_bias)
         self.activation = ACT2FN[config.hidden_act]
-        self.norm = LayerNorm(config)
-        self.decoder = nn.Linear(config.hidden_size, config.vocab_size)
+        self.norm = norm_for(config)
+        self.decoder = Linear(config.hidden_size, config.vocab_size)
 
     def transform(self, states: Tensor) -> Tensor:
         return self.norm(self.activation(self.dense(states)))

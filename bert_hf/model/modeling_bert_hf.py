@@ -17,9 +17,10 @@ from transformers.dynamic_module_utils import custom_object_save
 from transformers.modeling_outputs import BaseModelOutput, MaskedLMOutput, SequenceClassifierOutput
 from transformers.utils import ModelOutput, can_return_tuple
 
-from .attention import Attention, compute_dtype, dropout
+from .attention import Attention, attention_over
 from .configuration_bert_hf import BertHFConfig
-from .layers import Block, Embeddings, LayerNorm, MaskedTokenHead, NextSentenceHead, ResidualOutput, rotations
+from .kernels import compute_dtype, dropout
+from .layers import Block, Embeddings, MaskedTokenHead, NextSentenceHead, ResidualOutput, norm_for, rotations
 from .truncation import truncate
 
 
@@ -56,7 +57,7 @@ class BertHFModel(BertHFPreTrainedModel):
         else:
             self.embeddings = Embeddings(config)
             self.layers = nn.ModuleList(Block(config, index) for index in range(config.num_hidden_layers))
-            self.final_norm = LayerNorm(config) if config.pre_norm else nn.Identity()
+            self.final_norm = norm_for(config) if config.pre_norm else nn.Identity()
         self.post_init()
 
     def get_input_embeddings(self) -> nn.Module:
@@ -125,7 +126,7 @@ class BertHFModel(BertHFPreTrainedModel):
         config = self.config
 
         def context(window: int | None, base: float) -> tuple[Attention, Tensor | None]:
-            attention = Attention.over(embedded, attention_mask, window=window, **packing)
+            attention = attention_over(embedded, attention_mask, window=window, **packing)
             if config.position_embedding_type != "rotary":
                 return attention, None
             return attention, rotations(position_ids, config.hidden_size // config.num_attention_heads, base)
@@ -162,7 +163,7 @@ class BertHFForMaskedLM(BertHFPreTrainedModel):
     def get_output_embeddings(self) -> nn.Linear:
         return self.mlm.decoder
 
-    def set_output_embeddings(self, value: nn.Linear) -> None:
+    def set_output_embeddings(self, value: Any) -> None:
         self.mlm.decoder = value
 
     def _fill(self, states: Tensor, labels: Tensor | None) -> tuple[Tensor | None, Tensor]:

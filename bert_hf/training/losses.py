@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from bert_hf.data.ragged import IGNORED
-from bert_hf.model.attention import compute_dtype
+from bert_hf.model.kernels import compute_dtype
 
 _CHUNK_LOGITS = {"cuda": 2**27, "cpu": 2**23}
 

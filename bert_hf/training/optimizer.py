@@ -11,21 +11,9 @@ from transformers import TrainingArguments
 
 from bert_hf.model.layers import Block
 from bert_hf.training.gradients import Gradients
+from bert_hf.training.orthogonal import orthogonalize
 
 _MUON_MOMENTUM = 0.95
-_NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5  # Jordan et al., 2024
-
-
-def orthogonalize(matrices: Tensor) -> Tensor:
-    """[count, rows, columns], with each matrix's singular values pushed towards 1."""
-    tall = matrices.shape[1] > matrices.shape[2]
-    matrices = matrices / torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).clamp(min=1e-12)
-    for linear, cubic, quintic in _NEWTON_SCHULZ:
-        gram = matrices.mT @ matrices if tall else matrices @ matrices.mT  # on the shorter side
-        factor = torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic)
-        factor.diagonal(dim1=1, dim2=2).add_(linear)
-        matrices = matrices @ factor if tall else factor @ matrices
-    return matrices
 
 
 class FusedOptimizer(torch.optim.Optimizer):

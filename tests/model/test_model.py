@@ -8,7 +8,7 @@ import torch
 from bert_hf.data.packing import Packer
 from bert_hf.data.ragged import IGNORED, starts_of
 from bert_hf.model import BertHFConfig, BertHFForPreTraining, BertHFForSequenceClassification, BertHFModel
-from bert_hf.model.attention import dropout
+from bert_hf.model.kernels import dropout
 from bert_hf.model.layers import sinusoids
 from bert_hf.training.device import to_device
 from bert_hf.training.losses import PretrainingLoss
@@ -55,6 +55,26 @@ def test_packed_classifier_equals_padded(layout, pooling):
     torch.testing.assert_close(model.classify_packed(packed(samples)), expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_long_samples_lie_in_one_row_and_equal_padded(layout):
+    model = tiny_model(BertHFForSequenceClassification, layout, pooling="mean")
+    samples = random_samples([300, 3, 64, 257, 31])
+    batch = packed(samples)
+    assert batch["input_ids"].shape == (1, 704)
+    ours, expected = model.classify_packed(batch), model(**padded(samples)).logits
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=0)
+    gradients = [torch.autograd.grad(logits.square().sum(), model.parameters()) for logits in (ours, expected)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_inference_equals_a_pass_with_gradients(layout):
+    model, inputs = tiny_model(BertHFForPreTraining, layout), padded(random_samples(LENGTHS))
+    with torch.inference_mode():
+        inferred = model(**inputs).prediction_logits
+    torch.testing.assert_close(inferred, model(**inputs).prediction_logits, atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize(("layers", "read"), [(2, 2), (6, 4)])
 def test_the_head_reads_the_last_four_first_states(layers, read):
     model = tiny_model(BertHFForSequenceClassification, "learned", num_hidden_layers=layers)
@@ -66,8 +86,9 @@ def test_the_head_reads_the_last_four_first_states(layers, read):
 
 @pytest.mark.parametrize("half", [False, True])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_changing_one_packed_sample_moves_no_other(layout, half):
-    model, samples = tiny_model(BertHFModel, layout), random_samples(LENGTHS)
+@pytest.mark.parametrize("longest", [30, 300])
+def test_changing_one_packed_sample_moves_no_other(layout, half, longest):
+    model, samples = tiny_model(BertHFModel, layout), random_samples([*LENGTHS, longest])
     changed = replace(samples, input_ids=samples.input_ids.copy())
     changed.input_ids[starts_of(samples.lengths)[1] + 1] = 4
     with torch.autocast("cpu", enabled=half):
@@ -95,6 +116,16 @@ def test_dropout_drops_its_share_and_keeps_the_mean():
     dropped = dropout(torch.ones(999, 301), 0.1)
     assert (dropped == 0).float().mean() == pytest.approx(0.1, abs=0.003)
     assert dropped.mean() == pytest.approx(1, abs=0.004)
+
+
+def test_dropout_treats_each_place_alike_and_repeats_only_with_its_seed():
+    torch.manual_seed(0)
+    kept = torch.stack([dropout(torch.ones(200), 0.3) > 0 for _ in range(4000)]).float()
+    assert (kept.mean(0) - 0.7).abs().max() < 0.035
+    assert (torch.corrcoef(kept.T) - torch.eye(200)).abs().max() < 0.08
+    assert len(kept.unique(dim=0)) > 3950
+    torch.manual_seed(0)
+    assert torch.equal(dropout(torch.ones(200), 0.3) > 0, kept[0] > 0)
 
 
 def test_a_batch_with_no_target_has_a_finite_loss():

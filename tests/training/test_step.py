@@ -11,6 +11,7 @@ from bert_hf.training.gradients import Gradients
 from bert_hf.training.graphs import Replayer
 from bert_hf.training.losses import PretrainingLoss
 from bert_hf.training.optimizer import FusedOptimizer
+from bert_hf.training.orthogonal import orthogonalize
 from tests.support import assert_same_weights, classify_tiny, history, pretrain_tiny, random_samples, tiny_model
 
 # Plain SGD with no clipping: the weights then show an error in the gradient's scale, which Adam would hide.
@@ -71,7 +72,22 @@ def test_fused_adamw_equals_trainers_own_with_clipping_and_decay(tmp_path, corpu
     assert_same_weights(tmp_path / "ours", tmp_path / "theirs", 1e-5)
 
 
-def test_muon_follows_torchs(tmp_path):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_orthogonalizing_evens_out_any_spectrum_and_never_overshoots(dtype):
+    torch.manual_seed(0)
+    for rows, columns in [(2, 3), (8, 8), (96, 32), (32, 48)]:
+        rank = min(rows, columns)
+        left, right = (torch.linalg.qr(torch.randn(50, size, rank))[0] for size in (rows, columns))
+        values = torch.arange(1.0, rank + 1) ** -(torch.rand(50, 1) * 10) * torch.randn(50, 1).mul(3).exp()
+        result = orthogonalize((left * values[:, None] @ right.mT).to(dtype)).float()
+        found = (left.mT @ result @ right).diagonal(dim1=1, dim2=2)
+        large = values > 0.02 * values.norm(dim=1, keepdim=True)
+        assert found[large].min() > 0.7 and torch.linalg.svdvals(result).max() < 1.3
+    assert not orthogonalize(torch.zeros(1, 4, 6, dtype=dtype)).any()
+
+
+def test_muon_follows_torchs_given_its_polynomial(tmp_path, monkeypatch):
+    monkeypatch.setattr("bert_hf.training.orthogonal._ROUNDS", [((3.4445, -4.7750, 2.0315),) * 2] * 2)
     ours, theirs = gradients_of(), gradients_of()
     args = TrainingArguments(tmp_path, learning_rate=0.01, weight_decay=0.1, max_grad_norm=0, use_cpu=True)
     names = [name for name, weight in ours.model.named_parameters() if ".layers." in name and weight.ndim == 2]
@@ -79,7 +95,7 @@ def test_muon_follows_torchs(tmp_path):
     before = [weight.detach().clone() for weight in mine]
     optimizers = [
         FusedOptimizer(ours, args, names, muon=True),
-        torch.optim.Muon(reference, lr=0.01, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.Muon(reference, lr=0.01, weight_decay=0.1, ns_steps=4, adjust_lr_fn="match_rms_adamw"),
     ]
     for _ in range(3):
         theirs.flat.copy_(ours.flat.normal_())

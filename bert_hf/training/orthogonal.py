@@ -1,0 +1,36 @@
+"""Muon's orthogonalisation, by four Newton-Schulz steps in two rounds."""
+
+import torch
+from torch import Tensor
+
+Quintic = tuple[float, float, float]  # maps a singular value x to a x + b x^3 + c x^5
+
+# Each is the minimax fit to 1 over the range that the one before leaves (the method of Amsel et al., 2025), with 4% to
+# spare at the top for rounding. Together they take all of [0.004, 1] to within 18% of 1.
+_ROUNDS: list[tuple[Quintic, Quintic]] = [
+    ((6.819, -17.494, 11.766), (3.945, -3.387, 0.762)),
+    ((3.610, -2.981, 0.663), (2.367, -1.630, 0.368)),
+]
+
+
+def orthogonalize(matrices: Tensor) -> Tensor:
+    """[count, rows, columns], with each matrix's singular values pushed towards 1.
+
+    A round's two steps work on the small Gram matrix, and touch the large one once. Longer rounds would lose too much
+    to bf16's rounding.
+    """
+    tall = matrices.shape[1] > matrices.shape[2]
+    matrices = matrices / torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).clamp(min=1e-12)
+    for first, second in _ROUNDS:
+        gram = matrices.mT @ matrices if tall else matrices @ matrices.mT  # on the shorter side
+        factor = _factor(gram, first)
+        factor = _factor(factor @ gram @ factor.mT, second) @ factor
+        matrices = matrices @ factor.mT if tall else factor @ matrices
+    return matrices
+
+
+def _factor(gram: Tensor, quintic: Quintic) -> Tensor:
+    linear, cubic, fifth = quintic
+    factor = torch.baddbmm(gram, gram, gram, beta=cubic, alpha=fifth)
+    factor.diagonal(dim1=1, dim2=2).add_(linear)
+    return factor
