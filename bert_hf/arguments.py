@@ -94,6 +94,7 @@ class PretrainArguments(RunArguments):
 
     model_size: Literal["tiny", "small", "base", "large"] | None = flag("4x256, 8x512, 12x768 or 24x1024.")
     config_overrides: str | None = flag("Changes to the model's config, as in num_hidden_layers=6,pre_norm=false.")
+    initialization: Literal["text", "random"] | None = flag("Start from the text's statistics (modern), or noise.")
     objective: Literal["mlm", "mlm+nsp"] | None = flag("Masked tokens alone, or next-sentence prediction too.")
     long_pairs: Literal["split", "truncate"] | None = flag("For NSP: split long lines (default), or cut the pairs.")
     tokenizer_name: str | None = flag("An existing tokenizer, in place of training one.")

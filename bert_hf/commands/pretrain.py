@@ -1,6 +1,7 @@
 """`bert-hf pretrain`: from raw text to a tokenizer and a pretrained encoder."""
 
 import logging
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -21,8 +22,10 @@ from bert_hf.hub.loading import load_config, load_model, load_tokenizer
 from bert_hf.model import BertHFConfig, BertHFForPreTraining
 from bert_hf.recipes import with_recipe
 from bert_hf.training import defaults
+from bert_hf.training.checkpoints import whole_checkpoints
 from bert_hf.training.device import rough_flops
 from bert_hf.training.inference import pretraining_metric_names
+from bert_hf.training.initialization import COUNTED_TOKENS, initialize_from_text
 from bert_hf.training.losses import PretrainingLoss
 from bert_hf.training.progress_bar import describe
 
@@ -54,13 +57,15 @@ def pretrain(arguments: PretrainArguments) -> dict[str, float]:
             **{f"config.{name}": getattr(model.config, name) for name in BertHFConfig.__annotations__},
         }
         if run.claim(identity | stage.identity):
-            _train(run, stage, model, tokenizer, data)
+            seconds = run.processes.on_main(lambda: _initialize(run, arguments, model, data))
+            _train(run, stage, model, tokenizer, data, seconds)
         return run.conclude()
 
 
 def _refuse_contradictions(arguments: PretrainArguments) -> None:
     of_a_new_tokenizer = ["tokenizer_type", "vocab_size", "lowercase", "min_frequency", "limit_alphabet"]
-    settled_by = {"tokenizer_name": of_a_new_tokenizer, "model_name_or_path": [*of_a_new_tokenizer, "model_size"]}
+    of_a_new_model = [*of_a_new_tokenizer, "model_size", "initialization"]
+    settled_by = {"tokenizer_name": of_a_new_tokenizer, "model_name_or_path": of_a_new_model}
     for source, names in settled_by.items():
         for name in names:
             if getattr(arguments, source) and getattr(arguments, name) is not None:
@@ -146,8 +151,23 @@ def _stage(run: Run, arguments: PretrainArguments, config: BertHFConfig, data: P
     )
 
 
+def _initialize(run: Run, arguments: PretrainArguments, model: BertHFForPreTraining, data: PretrainingData) -> float:
+    """Returns the seconds that it took. The other processes get these weights from the trainer."""
+    start = time.monotonic()
+    kind = arguments.initialization or ("text" if model.config.position_embedding_type == "rotary" else "random")
+    if kind == "text" and not arguments.model_name_or_path and not whole_checkpoints(run.path):
+        with torch.random.fork_rng(devices=[]):
+            initialize_from_text(model, data.drawn.running_text(COUNTED_TOKENS), data.frequency_losses)
+    return time.monotonic() - start
+
+
 def _train(
-    run: Run, stage: Stage, model: BertHFForPreTraining, tokenizer: PreTrainedTokenizerBase, data: PretrainingData
+    run: Run,
+    stage: Stage,
+    model: BertHFForPreTraining,
+    tokenizer: PreTrainedTokenizerBase,
+    data: PretrainingData,
+    seconds_spent: float,
 ) -> None:
     config = model.config
     shape = {"layers": config.num_hidden_layers, "width": config.hidden_size, "weights": model.num_parameters()}
@@ -159,6 +179,7 @@ def _train(
     trainer = stage.trainer(
         model, tokenizer, loss, lambda: inference.pretraining_metrics(data.validation, data.frequency_losses)
     )
+    trainer.pace.progress.seconds = seconds_spent  # learning from counts is training time too
     results = trainer.fit()
     if stage.metrics:
         results |= trainer.final_metrics()

@@ -65,12 +65,12 @@ class PretrainingData:
 
         segments = segments_of(texts.training)
         masker = Masker(tokenizer, self.probability, whole_words)
-        self._drawn = PretrainingSamples(
+        self.drawn = PretrainingSamples(
             segments, texts.training_lines, tokenizer, masker, length, seed, separators, arguments.max_train_samples
         )
-        if not len(self._drawn):
+        if not len(self.drawn):
             raise InputError(f"The tokenizer finds nothing to train on in {texts.source}. Check the text.")
-        self.training: SampleSource = StaticSamples(self._drawn) if arguments.masking == "static" else self._drawn
+        self.training: SampleSource = StaticSamples(self.drawn) if arguments.masking == "static" else self.drawn
         self.validation = PretrainingSamples(
             segments if texts.validation is texts.training else segments_of(texts.validation),
             texts.validation_lines,
@@ -89,9 +89,9 @@ class PretrainingData:
             **{f"skipped {reason}": count for reason, count in texts.training.skipped.items()},
             "train_samples": len(self.training),
             "eval_samples": len(self.validation),
-            **self._drawn.token_report(),
+            **self.drawn.token_report(),
         }
 
     @cached_property
     def frequency_losses(self) -> np.ndarray:
-        return self._drawn.frequency_losses()
+        return self.drawn.frequency_losses()

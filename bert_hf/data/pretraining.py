@@ -78,6 +78,12 @@ class PretrainingSamples:
         read = int(lengths[self.available].sum())
         return {"tokens_read": read, "tokens_kept": int(shown.sum()), "tokens_dropped": read - int(shown.sum())}
 
+    def running_text(self, most_tokens: int) -> np.ndarray:
+        """The token ids of a seeded choice of the samples, unmasked and end to end."""
+        tokens = self.segments.tokens
+        ids = tokens.take(subset(self.rows, max(1, int(most_tokens / tokens.lengths[self.rows].mean())), self.seed))
+        return np.where(ids < 0, ~ids, ids)
+
     def frequency_losses(self) -> np.ndarray:
         """[vocabulary]: the loss for each token of a model that knows only how often it occurs (add-one smoothed)."""
         counts = self.masker.is_ordinary.astype(np.int64)

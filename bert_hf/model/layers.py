@@ -15,7 +15,7 @@ def norm_for(config: BertHFConfig) -> LayerNorm:
     return LayerNorm(config.hidden_size, eps=config.layer_norm_eps, bias=config.use_bias)
 
 
-def _angles(position_ids: Tensor, size: int, base: float) -> Tensor:
+def angles(position_ids: Tensor, size: int, base: float) -> Tensor:
     """[..., size / 2]: each position times frequencies that fall from 1 towards 1 / base."""
     exponents = torch.arange(0, size, 2, dtype=torch.float32, device=position_ids.device) / size
     return position_ids[..., None].float() * (1.0 / base**exponents)
@@ -23,14 +23,14 @@ def _angles(position_ids: Tensor, size: int, base: float) -> Tensor:
 
 def sinusoids(position_ids: Tensor, config: BertHFConfig) -> Tensor:
     """The Transformer paper's table, scaled to the size of fresh token embeddings, which it would otherwise drown."""
-    angles = _angles(position_ids, config.hidden_size, 10000.0)
-    return torch.stack((angles.sin(), angles.cos()), -1).flatten(-2) * (config.initializer_range * 2**0.5)
+    turned = angles(position_ids, config.hidden_size, 10000.0)
+    return torch.stack((turned.sin(), turned.cos()), -1).flatten(-2) * (config.initializer_range * 2**0.5)
 
 
 def rotations(position_ids: Tensor, head_size: int, base: float) -> Tensor:
     """[tokens, 2, 2, head size / 2]: the factors for a head's two halves, then for the two swapped."""
-    angles = _angles(position_ids.flatten(), head_size, base)
-    cos, sin = angles.cos(), angles.sin()
+    turned = angles(position_ids.flatten(), head_size, base)
+    cos, sin = turned.cos(), turned.sin()
     return torch.stack((cos, cos, -sin, sin), 1).unflatten(1, (2, 2))
 
 
