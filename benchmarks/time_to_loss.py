@@ -28,7 +28,7 @@ BASELINES = {
     "stock ModernBERT": (Setup("modernbert", attention=_ATTENTION), 0.3, 0.0, (1e-3, 2e-3, 4e-3)),
     "stock ModernBERT with Muon": (Setup("modernbert", attention=_ATTENTION, muon=True), 0.3, 0.0, (1e-3, 2e-3, 4e-3)),
 }
-_OUR_SHARES = (0.05, 0.1, 0.3, 0.5) if ON_GPU else (0.1, 0.25, 0.5)  # of the baselines' time
+_OUR_SHARES = (0.025, 0.1, 0.2, 0.35)  # of the baselines' time
 
 
 class _ByTheClock(transformers.TrainerCallback):
@@ -126,7 +126,7 @@ def run(paths: inputs.Paths, flags: dict[str, Any], rates: dict[str, float], bat
         calls |= ours(share)
     results = side_by_side(paths.work, calls)
     theirs = [results[name] for name in rates if "loss" in results[name]]
-    for share in (0.75, 1):  # longer runs, only while a baseline is still ahead
+    for share in (0.6, 1):  # longer runs, only while a baseline is still ahead
         if not list(results.values())[-1].get("loss", 0) > min(run["loss"] for run in theirs):
             break
         results |= side_by_side(paths.work, ours(share))

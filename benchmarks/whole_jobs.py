@@ -12,14 +12,15 @@ from benchmarks import inputs, stock
 from benchmarks.jobs import DEVICE, ON_GPU, Job, clock, peak_gigabytes, side_by_side, wait_for_turn
 from bert_hf.arguments import ClassifyArguments, PredictArguments
 from bert_hf.commands.classify import classify
+from bert_hf.commands.configs import tokenizer_for
 from bert_hf.commands.predict import predict
 from bert_hf.data.reading import Source, open_table
 from bert_hf.data.writing import write_table
-from bert_hf.hub.loading import load_model, load_tokenizer
+from bert_hf.hub.loading import load_config, load_model, load_tokenizer
 from bert_hf.model import BertHFForSequenceClassification
 from bert_hf.training.device import fast_dtype, keep_freed_memory
 
-_DTYPE = str(fast_dtype(DEVICE)).removeprefix("torch.")
+_FAST_DTYPE = str(fast_dtype(DEVICE)).removeprefix("torch.")
 
 
 def _reviews(paths: inputs.Paths, pattern: str, every: int) -> str:
@@ -30,15 +31,17 @@ def _reviews(paths: inputs.Paths, pattern: str, every: int) -> str:
     return str(path)
 
 
-def predict_ours(model: str, file: str) -> dict[str, float]:
+def predict_ours(model: str, file: str, dtype: str) -> dict[str, float]:
     torch.zeros(1, device=DEVICE)
     wait_for_turn()
     start = clock()
-    predict(PredictArguments(model_name_or_path=model, input_file=file, output_file=f"{file}.a.csv", dtype=_DTYPE))
+    predict(PredictArguments(model_name_or_path=model, input_file=file, output_file=f"{file}.a.csv", dtype=dtype))
     return {"seconds": clock() - start, "gigabytes": peak_gigabytes()}
 
 
-def predict_stock(model: str, file: str, batch: int, workers: int, attention: str) -> dict[str, float]:
+def predict_by_pipeline(
+    model: str, file: str, dtype: str, batch: int, workers: int, attention: str
+) -> dict[str, float]:
     """Sorted by length, as an expert would."""
     keep_freed_memory(DEVICE)
     torch.backends.cuda.enable_cudnn_sdp(False)
@@ -47,7 +50,7 @@ def predict_stock(model: str, file: str, batch: int, workers: int, attention: st
     wait_for_turn()
     with open(file, newline="") as source, open(f"{file}.b.csv", "w", newline="") as target:  # noqa: PTH123
         start = clock()
-        options = {"device": DEVICE, "dtype": _DTYPE, "model_kwargs": {"attn_implementation": attention}}
+        options = {"device": DEVICE, "dtype": dtype, "model_kwargs": {"attn_implementation": attention}}
         pipeline = make("text-classification", model, **options)
         rows = list(csv.DictReader(source))
         ordered = sorted(rows, key=lambda row: -len(row["review"]))
@@ -59,22 +62,30 @@ def predict_stock(model: str, file: str, batch: int, workers: int, attention: st
 
 
 def run_predict(paths: inputs.Paths) -> dict[str, Any]:
-    """From a file to a file, loading the model included, in the device's fast precision on both sides."""
+    """From a file to a file, loading the model included: in the device's fast precision, and in the default fp32."""
     every, base, ours = 1 if ON_GPU else 50, paths.bert_base(), paths.work / "classifier"
     tokenizer = load_tokenizer(base)
     fields = {"max_seq_length": 512, "sep_token_id": tokenizer.sep_token_id, "text_columns": ["review"]}
     problem = {"problem_type": "single_label_classification"}
     load_model(BertHFForSequenceClassification, base, **fields, **problem).save_pretrained(ours)
-    tokenizer.save_pretrained(ours)
+    tokenizer_for(load_config(ours), tokenizer).save_pretrained(ours)
     file = _reviews(paths, "imdb/test.csv*", every)
-    calls: dict[str, Any] = {"bert-hf": (predict_ours, {"model": ours, "file": file})}
-    for batch, workers, attention in [(128, 8, "sdpa")] if ON_GPU else [(4, 0, "sdpa"), (4, 0, "eager")]:
-        options = {"model": base, "file": file, "batch": batch, "workers": workers, "attention": attention}
-        calls[f"pipeline, batch {batch}, {workers} workers, {attention}"] = predict_stock, options
-    results = side_by_side(paths.work, calls)
-    for result in results.values():
-        result.pop("process_seconds", None)
-    return {f"predict, BERT-base, 1 in {every} of 25,000 reviews": results}
+    batch, workers = (128, 8) if ON_GPU else (4, 0)
+    tables = {}
+    for dtype in dict.fromkeys((_FAST_DTYPE, "float32")):
+        common = {"file": file, "dtype": dtype}
+        piped = common | {"batch": batch, "workers": workers, "attention": "sdpa"}
+        calls: dict[str, Any] = {
+            "bert-hf": (predict_ours, common | {"model": ours}),
+            "bert-hf's model in pipeline": (predict_by_pipeline, piped | {"model": ours}),
+        }
+        for attention in ("sdpa",) if ON_GPU else ("sdpa", "eager"):
+            calls[f"pipeline, {attention}"] = predict_by_pipeline, piped | {"model": base, "attention": attention}
+        results = side_by_side(paths.work, calls)
+        for result in results.values():
+            result.pop("process_seconds", None)
+        tables[f"predict, BERT-base, {dtype}, 1 in {every} of 25,000 reviews"] = results
+    return tables
 
 
 def sentiment_ours(model: str, file: str) -> dict[str, float]:

@@ -19,7 +19,7 @@ def compute_dtype(states: Tensor) -> torch.dtype:
 
 def _runs_plainly_on_cpu(states: Tensor) -> bool:
     """A compiler or an exporter must see the ordinary operation."""
-    return states.is_cpu and not torch.compiler.is_compiling() and not torch.jit.is_tracing()
+    return states.device.type == "cpu" and not torch.compiler.is_compiling() and not torch.jit.is_tracing()
 
 
 def dropout(states: Tensor, probability: float) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from bert_hf.model import BertHFForPreTraining
-from bert_hf.model.layers import angles
+from bert_hf.model.layers import Block, angles
 
 COUNTED_TOKENS = 10_000_000
 _OFFSETS = (-1, 1, -2, 2)
@@ -75,6 +75,7 @@ def _associations(ranks: np.ndarray, words: int) -> Tensor:
 def _aim_heads_at_neighbours(model: BertHFForPreTraining, reads_one: Tensor) -> None:
     """Each layer's first heads get a constant query and key, turned so that their score peaks at one offset each.
 
+    Half of the heads at least stay as they are: with none that sees the whole text, NSP and classifiers learn slowly.
     `reads_one` [hidden] gives 1 on any normalised embedding.
     """
     heads = model.config.num_attention_heads
@@ -82,8 +83,8 @@ def _aim_heads_at_neighbours(model: BertHFForPreTraining, reads_one: Tensor) -> 
     turns = angles(torch.tensor(1), size, model.config.rope_base)
     turns = turns[turns > _SLOWEST_TURN, None]
     row = reads_one * (_PEAK_SCORE * size**0.5 / len(turns)) ** 0.5
-    for layer in model.encoder.layers:
+    for layer in (module for module in model.modules() if isinstance(module, Block)):
         queries, keys, _ = layer.qkv.weight.view(3, heads, 2, size // 2, -1)[:, :, :, : len(turns)]
-        for query, key, offset in zip(queries, keys, _OFFSETS, strict=False):
+        for query, key, offset in zip(queries, keys, _OFFSETS[: heads // 2], strict=False):
             query += torch.stack(((turns * offset).cos(), (turns * offset).sin())) * row
             key[0] += row

@@ -36,7 +36,7 @@ def test_any_text_gives_finite_vectors_that_rounding_hardly_moves(seed, monkeypa
 
 
 def test_the_first_heads_look_at_their_neighbours_and_the_rest_are_left():
-    model = tiny_model(BertHFForPreTraining, hidden_size=320, num_attention_heads=5, initializer_range=0.02)
+    model = tiny_model(BertHFForPreTraining, hidden_size=512, num_attention_heads=8, initializer_range=0.02)
     initialize_from_text(model, grammar(), np.full(50, 3.0))
     positions = torch.arange(40)
     states = model.encoder.embeddings(model.encoder.embeddings.tokens(torch.from_numpy(grammar(40))), positions, None)
@@ -44,7 +44,7 @@ def test_the_first_heads_look_at_their_neighbours_and_the_rest_are_left():
     shares = (torch.einsum("qhd,khd->hqk", query, key) / 8).softmax(-1)
     by_offset = torch.stack([shares.diagonal(offset, 1, 2).mean(1) for offset in range(-4, 5)], 1)
     assert (by_offset[:4].argmax(1) - 4).tolist() == [-1, 1, -2, 2]
-    assert by_offset[:4].sum(1).min() > 0.9 and by_offset[4].max() < 0.05
+    assert by_offset[:4].sum(1).min() > 0.9 and by_offset[4:].max() < 0.05
 
 
 def test_held_out_text_and_other_recipes_play_no_part(tmp_path, corpus):

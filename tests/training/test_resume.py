@@ -218,7 +218,8 @@ def test_a_time_budget_fits_the_schedule_and_survives_a_resume(tmp_path, corpus,
             corpus, tmp_path, max_steps=None, max_minutes=2, learning_rate=1e-3, logging_steps=1, warmup_steps=warmup
         )
 
-    monkeypatch.setattr("bert_hf.training.pace.time", Clock)
+    for module in ("training.pace", "commands.pretrain"):
+        monkeypatch.setattr(f"bert_hf.{module}.time", Clock)
     with pytest.raises(RunStopped):
         run(stop_at=40)
     Clock.now += 9999  # the time between two starts does not count

@@ -1,5 +1,7 @@
 """The loss, the gradient and the optimiser's step."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -53,6 +55,14 @@ def test_activation_checkpointing_gives_the_same_gradient(dtype, monkeypatch):
 def test_half_precision_gradients_follow_full_precision():
     half, full = (gradients_of(dtype, initializer_range=0.05).flat for dtype in (torch.bfloat16, torch.float32))
     assert 0 < (half - full).norm() / full.norm() < 0.03
+
+
+def test_the_block_compiles_whole(monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    compiled = gradients_of(compiled=True)
+    assert compiled.compiled
+    torch.testing.assert_close(compiled.flat, gradients_of().flat)
+    assert gradients_of(compiled=True, hidden_dropout_prob=0.1).compiled
 
 
 def test_a_failed_compile_falls_back_with_one_line(monkeypatch, caplog):
