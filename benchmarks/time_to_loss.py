@@ -152,5 +152,8 @@ def plot(tables: dict[str, dict[str, Any]], path: Path) -> None:
             axes.plot(table[name]["seconds"], table[name]["loss"], "s", color=colour, label=name)
             axes.axhline(table[name]["loss"], color=colour, linestyle=":", linewidth=1)
         axes.set(title=title, xscale="log", xlabel="seconds; each point is a complete run", ylabel="held-out MLM loss")
+        axes.minorticks_off()
+        ticks = [round(seconds) for seconds, _ in ours] + [round(axes.dataLim.xmax)]
+        axes.set_xticks(ticks, labels=map(str, ticks))
         axes.legend()
     figure.savefig(path, dpi=100)
