@@ -1,6 +1,7 @@
 """The `bert-hf` command."""
 
 import importlib
+import io
 import json
 import logging
 import os
@@ -31,6 +32,8 @@ def main(words: Sequence[str] | None = None) -> None:
         print(f"usage: bert-hf COMMAND [flags]; bert-hf COMMAND --help lists its flags\n{listing}")
         sys.exit(0 if name in ("-h", "--help") else f"error: {name} is not a command.")
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # the locale's may lack the letters of the user's labels
     logger = logging.getLogger("bert_hf")
     logger.handlers, logger.propagate = [logging.StreamHandler()], False
     logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)

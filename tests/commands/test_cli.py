@@ -49,3 +49,9 @@ def test_the_demo_runs_offline(tmp_path):
     output = finish(start("-m", "bert_hf", "demo", "--output_dir", tmp_path))
     predictions = json.loads(output[output.rindex("\n[\n") :])
     assert [row["prediction"] for row in predictions] == ["positive", "negative"] * 2
+
+
+def test_results_are_utf8_whatever_the_locale(tmp_path):
+    (tmp_path / "a.csv").write_text("text,label\nfine,好\ndull,bad\n", "utf-8")
+    process = start("-m", "bert_hf", "inspect", "--train_file", tmp_path / "a.csv", PYTHONIOENCODING="ascii")
+    assert "好" in finish(process)
