@@ -6,12 +6,13 @@ import numpy as np
 
 from bert_hf.arguments import EvaluateArguments
 from bert_hf.commands.labelled_data import Split, encoder_for
-from bert_hf.commands.saved_model import open_model
+from bert_hf.commands.saved_model import model_name, open_model
 from bert_hf.commands.scoring import Scored, label_names
 from bert_hf.data.labels import Labels
 from bert_hf.data.reading import find_text_columns, open_table, read_examples
 from bert_hf.data.reading.names import name_key
 from bert_hf.errors import InputError
+from bert_hf.hub.loading import load_config
 from bert_hf.model import BertHFForSequenceClassification
 from bert_hf.training.inference import Inference
 
@@ -21,10 +22,10 @@ def evaluate(arguments: EvaluateArguments) -> dict[str, float]:
     if not arguments.test_file:
         raise InputError("Name the labelled texts, with --test_file.")
     source = arguments.split_source(arguments.test_file, "test")
-    model, tokenizer = open_model(BertHFForSequenceClassification, arguments)
-    config = model.config
+    config = load_config(model_name(arguments))
     named, trained_on = arguments.text_column_names, config.text_columns or ["text"]
     table = open_table(source, named or trained_on)
+    model, tokenizer = open_model(BertHFForSequenceClassification, arguments)
     columns = find_text_columns(table, named, trained_on, len(trained_on))
     has_same_label = name_key(config.label_column) in map(name_key, table.columns)
     label_column = arguments.label_column_name or (config.label_column if has_same_label else None)

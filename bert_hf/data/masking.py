@@ -5,6 +5,7 @@ from transformers import PreTrainedTokenizerBase
 
 from bert_hf.data.ragged import IGNORED, positions_in
 from bert_hf.data.randomness import draw
+from bert_hf.data.segments import unmarked
 from bert_hf.errors import InputError
 
 _BITS = 21  # each 64-bit draw gives three numbers of this size: whether, how, and with which token
@@ -27,7 +28,7 @@ class Masker:
     def __call__(self, tokens: np.ndarray, lengths: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Input ids and targets for flat `tokens` (~id continues a word), with one random key a sample."""
         continues = tokens < 0
-        ids = np.where(continues, ~tokens, tokens)
+        ids = unmarked(tokens)
         draws = draw(keys.repeat(lengths), positions_in(lengths)).view(np.int64)
         chosen = (draws & _RANGE - 1) < self.probability * _RANGE
         if self.whole_words:

@@ -12,7 +12,7 @@ from bert_hf.data.masking import Masker
 from bert_hf.data.pairs import draw_replies, fit_pair
 from bert_hf.data.ragged import RaggedColumn, Samples, to_arrow
 from bert_hf.data.randomness import row_keys
-from bert_hf.data.segments import Segments
+from bert_hf.data.segments import Segments, unmarked
 from bert_hf.data.splits import subset
 
 _MASKS, _PAIRS = 0, 1
@@ -82,13 +82,13 @@ class PretrainingSamples:
         """The token ids of a seeded choice of the samples, unmasked and end to end."""
         tokens = self.segments.tokens
         ids = tokens.take(subset(self.rows, max(1, int(most_tokens / tokens.lengths[self.rows].mean())), self.seed))
-        return np.where(ids < 0, ~ids, ids)
+        return unmarked(ids)
 
     def frequency_losses(self) -> np.ndarray:
         """[vocabulary]: the loss for each token of a model that knows only how often it occurs (add-one smoothed)."""
         counts = self.masker.is_ordinary.astype(np.int64)
         for tokens in self.segments.tokens.scan(self.available):
-            counts += np.bincount(np.where(tokens < 0, ~tokens, tokens), minlength=len(counts))
+            counts += np.bincount(unmarked(tokens), minlength=len(counts))
         return -np.log(counts.clip(min=1) / counts[self.masker.is_ordinary].sum())
 
 

@@ -47,6 +47,11 @@ class Segments:
         self.follows = (step == 0) | (step == 1) & corpus.data.column("follows").to_numpy()[self.lines]
 
 
+def unmarked(tokens: np.ndarray) -> np.ndarray:
+    """The plain ids of stored tokens."""
+    return np.where(tokens < 0, ~tokens, tokens)
+
+
 def _encode(encoder: Tokenizer, texts: list[str], mark_words: bool) -> tuple[np.ndarray, np.ndarray]:
     encode = encoder.encode_batch if mark_words else encoder.encode_batch_fast  # the fast one keeps no word ids
     groups, line_lengths = [], np.zeros(len(texts), np.int64)

@@ -19,7 +19,7 @@ from transformers.utils import ModelOutput, can_return_tuple
 
 from .attention import Attention, attention_over
 from .configuration_bert_hf import BertHFConfig
-from .kernels import compute_dtype, dropout
+from .kernels import Linear, compute_dtype, dropout
 from .layers import Block, Embeddings, MaskedTokenHead, NextSentenceHead, ResidualOutput, norm_for, rotations
 from .truncation import truncate
 
@@ -163,7 +163,7 @@ class BertHFForMaskedLM(BertHFPreTrainedModel):
     def get_output_embeddings(self) -> nn.Linear:
         return self.mlm.decoder
 
-    def set_output_embeddings(self, value: Any) -> None:
+    def set_output_embeddings(self, value: Linear) -> None:
         self.mlm.decoder = value
 
     def _fill(self, states: Tensor, labels: Tensor | None) -> tuple[Tensor | None, Tensor]:

@@ -16,8 +16,8 @@ _ROUNDS: list[tuple[Quintic, Quintic]] = [
 def orthogonalize(matrices: Tensor) -> Tensor:
     """[count, rows, columns], with each matrix's singular values pushed towards 1.
 
-    A round's two steps work on the small Gram matrix, and touch the large one once. Longer rounds would lose too much
-    to bf16's rounding.
+    A round's two steps work on the small Gram matrix, and touch the large one once. Each step amplifies that matrix's
+    rounding errors, so the second round makes it afresh.
     """
     tall = matrices.shape[1] > matrices.shape[2]
     matrices = matrices / torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).clamp(min=1e-12)
