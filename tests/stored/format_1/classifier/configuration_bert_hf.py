@@ -1,0 +1,81 @@
+"""One config for every layout of the encoder. The defaults are the modern layout at the `small` size."""
+
+from typing import Any, Literal
+
+from huggingface_hub.dataclasses import strict
+from transformers import PreTrainedConfig
+
+FORMAT_VERSION = 1
+AUTO_CLASSES = {
+    "AutoModel": "BertHFModel",
+    "AutoModelForMaskedLM": "BertHFForMaskedLM",
+    "AutoModelForPreTraining": "BertHFForPreTraining",
+    "AutoModelForSequenceClassification": "BertHFForSequenceClassification",
+}
+
+
+@strict
+class BertHFConfig(PreTrainedConfig):
+    model_type = "bert-hf"
+
+    format_version: int = FORMAT_VERSION
+
+    vocab_size: int = 16384
+    hidden_size: int = 512
+    num_hidden_layers: int = 8
+    num_attention_heads: int = 8
+    intermediate_size: int = 1344
+    # A hard limit for learned and sinusoidal positions; for rotary ones, the length that the model was trained at.
+    max_position_embeddings: int = 512
+
+    position_embedding_type: Literal["rotary", "learned", "sinusoidal"] = "rotary"
+    rope_base: float | int = 10000.0
+    pre_norm: bool = True
+    gated_feed_forward: bool = True
+    use_bias: bool = False  # of the linear layers and the norms alike; the MLM decoder always has one
+    type_vocab_size: int = 0  # 0: no segment embeddings
+    hidden_act: str = "gelu"
+    layer_norm_eps: float | int = 1e-5
+    initializer_range: float | int = 0.02
+    hidden_dropout_prob: float | int = 0.0
+    attention_probs_dropout_prob: float | int = 0.0
+
+    # In the layers listed, a token sees `local_window` tokens to each side.
+    local_layers: list[int] | None = None
+    local_window: int = 64
+    local_rope_base: float | int = 10000.0
+
+    # The config of a stock encoder that stands in for ours, when ours cannot express its layout.
+    backbone: dict | None = None
+
+    next_sentence_head: bool = False
+    tie_word_embeddings: bool = True
+    from_scratch: bool = False  # pretrained by bert-hf from random weights; such encoders fine-tune at higher rates
+
+    pooling: Literal["last4", "cls", "mean"] = "last4"
+    classifier_dropout: float | int = 0.0
+    # With these set, the classifier shortens its own input, so that every caller gets the same answer.
+    max_seq_length: int | None = None
+    truncation: Literal["head_tail", "head", "tail"] = "head_tail"
+    pair_separators: int = 1  # separator tokens between the two texts of a pair: BERT has 1, RoBERTa 2
+    # Regression learns standardised targets, and answers on the scale of the real ones.
+    target_mean: float | int = 0.0
+    target_scale: float | int = 1.0
+    text_columns: list[str] | None = None
+    label_column: str | None = None
+    keep_labels_apart: bool = False
+
+    pad_token_id: int | None = 0
+    sep_token_id: int | None = None
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        super().__post_init__(**kwargs)
+        if self.format_version > FORMAT_VERSION:
+            raise ValueError(f"This model has format version {self.format_version}: upgrade bert-hf to open it.")
+        heads = self.num_attention_heads
+        if self.backbone is None and (heads < 1 or self.hidden_size % (2 * heads)):
+            raise ValueError(f"hidden_size ({self.hidden_size}) must be an even multiple of the heads ({heads}).")
+        self.auto_map = {
+            "AutoConfig": "configuration_bert_hf.BertHFConfig",
+            **{auto_class: f"modeling_bert_hf.{name}" for auto_class, name in AUTO_CLASSES.items()},
+        }

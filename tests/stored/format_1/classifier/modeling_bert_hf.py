@@ -1,0 +1,303 @@
+"""The encoder and the models built on it.
+
+`forward` takes ordinary padded batches and returns ordinary outputs. `read_packed` and `classify_packed` take the
+packed batches of `bert_hf.data.packing`, in which several samples share a row.
+"""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import AutoConfig, AutoModel, PreTrainedModel, initialization
+from transformers.dynamic_module_utils import custom_object_save
+from transformers.modeling_outputs import BaseModelOutput, MaskedLMOutput, SequenceClassifierOutput
+from transformers.utils import ModelOutput, can_return_tuple
+
+from .attention import Attention, attention_over
+from .configuration_bert_hf import BertHFConfig
+from .kernels import Linear, compute_dtype, dropout
+from .layers import Block, Embeddings, MaskedTokenHead, NextSentenceHead, ResidualOutput, norm_for, rotations
+from .truncation import truncate
+
+
+class BertHFPreTrainedModel(PreTrainedModel):
+    config_class = BertHFConfig
+    base_model_prefix = "encoder"
+    supports_gradient_checkpointing = True
+    accepts_loss_kwargs = False  # losses are means over the batch, so a plain Trainer must scale them itself
+    _supports_sdpa = True
+    _no_split_modules = ["Block"]
+    _keys_to_ignore_on_load_unexpected = [r"^mlm\.", r"^nsp\.", r"^classifier\."]
+
+    @torch.no_grad()
+    def _init_weights(self, module: nn.Module) -> None:
+        super()._init_weights(module)
+        if isinstance(module, ResidualOutput) and self.config.pre_norm:
+            depth = 2 * self.config.num_hidden_layers
+            initialization.normal_(module.weight, std=self.config.initializer_range / depth**0.5)
+
+    def save_pretrained(self, save_directory: str | os.PathLike, *args: Any, **kwargs: Any) -> None:
+        """Saves this code too, so that the folder loads with `trust_remote_code=True` where bert-hf is absent."""
+        os.makedirs(save_directory, exist_ok=True)  # noqa: PTH103
+        custom_object_save(self, save_directory)
+        super().save_pretrained(save_directory, *args, **kwargs)
+
+
+class BertHFModel(BertHFPreTrainedModel):
+    def __init__(self, config: BertHFConfig) -> None:
+        super().__init__(config)
+        if config.backbone is not None:
+            self.backbone = AutoModel.from_config(AutoConfig.for_model(**config.backbone))
+            if getattr(self.backbone, "pooler", None) is not None:
+                self.backbone.pooler = nn.Identity()  # never read: its weights would get no gradient
+        else:
+            self.embeddings = Embeddings(config)
+            self.layers = nn.ModuleList(Block(config, index) for index in range(config.num_hidden_layers))
+            self.final_norm = norm_for(config) if config.pre_norm else nn.Identity()
+        self.post_init()
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.embeddings.tokens if self.config.backbone is None else self.backbone.get_input_embeddings()
+
+    def set_input_embeddings(self, value: nn.Embedding) -> None:
+        if self.config.backbone is None:
+            self.embeddings.tokens = value
+        else:
+            self.backbone.set_input_embeddings(value)
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        output_hidden_states: bool | None = None,
+        **kwargs: Any,
+    ) -> BaseModelOutput:
+        every_layer = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
+        if self.config.backbone is not None:
+            inputs = {"input_ids": input_ids, "position_ids": position_ids, "inputs_embeds": inputs_embeds}
+            if self.config.type_vocab_size > 1:
+                inputs["token_type_ids"] = token_type_ids
+            given = {name: value for name, value in inputs.items() if value is not None}
+            output = self.backbone(**given, attention_mask=attention_mask, output_hidden_states=every_layer)
+            return BaseModelOutput(last_hidden_state=output.last_hidden_state, hidden_states=output.hidden_states)
+
+        embedded = self.embeddings.tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        rows, width = embedded.shape[:2]
+        limit = self.config.max_position_embeddings
+        if self.config.position_embedding_type != "rotary" and not torch.compiler.is_exporting() and width > limit:
+            raise ValueError(f"The input has {width} tokens and this model reads {limit}: pass truncation=True.")
+        if position_ids is None:
+            position_ids = torch.arange(width, device=embedded.device)
+        depth = len(self.layers) + 1 if every_layer else 1
+        flat = self._encode(embedded, position_ids.expand(rows, width), token_type_ids, depth, None, attention_mask)
+        states = tuple(layer.view(rows, width, -1) for layer in flat)
+        return BaseModelOutput(last_hidden_state=states[-1], hidden_states=states if every_layer else None)
+
+    def read_packed(self, batch: Mapping[str, Tensor], read: Tensor | None, depth: int = 1) -> list[Tensor]:
+        """The last `depth` layers' states, each [len(read), hidden], at the flat positions `read` (None: all)."""
+        return self._encode(
+            self.embeddings.tokens(batch["input_ids"]),
+            batch["position_ids"],
+            batch.get("token_type_ids"),
+            depth,
+            read,
+            sample_ids=batch.get("sample_ids"),
+            boundaries=batch.get("boundaries"),
+        )
+
+    def _encode(
+        self,
+        embedded: Tensor,
+        position_ids: Tensor,
+        token_type_ids: Tensor | None,
+        depth: int,
+        read: Tensor | None,
+        attention_mask: Tensor | None = None,
+        **packing: Tensor | None,
+    ) -> list[Tensor]:
+        config = self.config
+
+        def context(window: int | None, base: float) -> tuple[Attention, Tensor | None]:
+            attention = attention_over(embedded, attention_mask, window=window, **packing)
+            if config.position_embedding_type != "rotary":
+                return attention, None
+            return attention, rotations(position_ids, config.hidden_size // config.num_attention_heads, base)
+
+        everywhere = context(None, config.rope_base)
+        nearby = context(config.local_window, config.local_rope_base) if config.local_layers else everywhere
+        states = self.embeddings(embedded, position_ids, token_type_ids).flatten(0, 1)
+        if packing and compute_dtype(states) == torch.bfloat16:
+            states = states.bfloat16()  # halves the traffic of every norm and residual sum; fp16 could overflow
+        kept = []
+        for index, layer in enumerate(self.layers):
+            layers_left = len(self.layers) - index
+            if layers_left < depth:
+                kept.append(states if read is None else states.index_select(0, read))
+            attention, rotation = nearby if index in (config.local_layers or ()) else everywhere
+            states = layer(states, attention, rotation, read if layers_left == 1 else None)
+        return [*kept, self.final_norm(states)]
+
+
+class BertHFForMaskedLM(BertHFPreTrainedModel):
+    _tied_weights_keys = {"mlm.decoder.weight": "encoder.embeddings.tokens.weight"}
+
+    def __init__(self, config: BertHFConfig) -> None:
+        super().__init__(config)
+        self.encoder = BertHFModel(config)
+        self._add_heads()
+        self.post_init()
+
+    def _add_heads(self) -> None:
+        if self.config.backbone is not None:
+            raise ValueError(f"A {self.config.backbone['model_type']} encoder serves for classification only.")
+        self.mlm = MaskedTokenHead(self.config)
+
+    def get_output_embeddings(self) -> nn.Linear:
+        return self.mlm.decoder
+
+    def set_output_embeddings(self, value: Linear) -> None:
+        self.mlm.decoder = value
+
+    def _fill(self, states: Tensor, labels: Tensor | None) -> tuple[Tensor | None, Tensor]:
+        logits = self.mlm(states)
+        if labels is None:
+            return None, logits
+        total = functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
+        return total / (labels != -100).sum().clamp(min=1), logits
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        labels: Tensor | None = None,
+        **kwargs: Any,
+    ) -> MaskedLMOutput:
+        encoded = self.encoder(input_ids, attention_mask, token_type_ids, return_dict=True, **kwargs)
+        loss, logits = self._fill(encoded.last_hidden_state, labels)
+        return MaskedLMOutput(loss=loss, logits=logits, hidden_states=encoded.hidden_states)
+
+
+@dataclass
+class BertHFForPreTrainingOutput(ModelOutput):
+    loss: Tensor | None = None
+    prediction_logits: Tensor | None = None
+    seq_relationship_logits: Tensor | None = None
+    hidden_states: tuple[Tensor, ...] | None = None
+
+
+class BertHFForPreTraining(BertHFForMaskedLM):
+    """MLM, and NSP too where the config has `next_sentence_head`."""
+
+    def _add_heads(self) -> None:
+        super()._add_heads()
+        self.nsp = NextSentenceHead(self.config) if self.config.next_sentence_head else None
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        labels: Tensor | None = None,
+        next_sentence_label: Tensor | None = None,
+        **kwargs: Any,
+    ) -> BertHFForPreTrainingOutput:
+        encoded = self.encoder(input_ids, attention_mask, token_type_ids, return_dict=True, **kwargs)
+        loss, logits = self._fill(encoded.last_hidden_state, labels)
+        nsp_logits = None if self.nsp is None else self.nsp(encoded.last_hidden_state[:, 0])
+        if next_sentence_label is not None:
+            if nsp_logits is None:
+                raise ValueError("This model has no NSP head: load it with next_sentence_head=True.")
+            nsp_loss = functional.cross_entropy(nsp_logits.float(), next_sentence_label.flatten())
+            loss = nsp_loss if loss is None else loss + nsp_loss
+        return BertHFForPreTrainingOutput(loss, logits, nsp_logits, encoded.hidden_states)
+
+
+class BertHFForSequenceClassification(BertHFPreTrainedModel):
+    def __init__(self, config: BertHFConfig) -> None:
+        super().__init__(config)
+        self.encoder = BertHFModel(config)
+        self.depth = min(4, config.num_hidden_layers) if config.pooling == "last4" else 1
+        self.classifier = nn.Linear(self.depth * config.hidden_size, config.num_labels)
+        self.post_init()
+
+    def _classify(self, pooled: list[Tensor]) -> Tensor:
+        """`pooled` has one [samples, hidden] tensor a layer."""
+        if self.config.pre_norm:
+            # Only the last state has been through a norm; the others differ from it tenfold in scale.
+            pooled = [*(functional.layer_norm(states, states.shape[-1:]) for states in pooled[:-1]), pooled[-1]]
+        features = dropout(torch.cat(pooled, -1), self.config.classifier_dropout if self.training else 0.0)
+        if self.config.problem_type == "regression":
+            return self.classifier(features).float() * self.config.target_scale + self.config.target_mean
+        return self.classifier(features)
+
+    def _logits(self, encoded: BaseModelOutput, attention_mask: Tensor | None) -> Tensor:
+        states = encoded.last_hidden_state
+        if self.config.pooling != "mean":
+            earlier = encoded.hidden_states[-self.depth : -1] if self.depth > 1 else ()
+            return self._classify([layer[:, 0] for layer in (*earlier, states)])
+        real = torch.ones_like(states[..., :1]) if attention_mask is None else attention_mask[..., None]
+        return self._classify([(states * real).sum(1) / real.sum(1).clamp(min=1)])
+
+    def classify_packed(self, batch: Mapping[str, Tensor]) -> Tensor:
+        """Logits, [samples, labels]. A backbone gets a padded batch instead; both are already truncated."""
+        if self.config.backbone is not None:
+            mask = batch["attention_mask"]
+            segments = batch.get("token_type_ids")
+            return self._logits(self.encoder(batch["input_ids"], mask, segments, output_hidden_states=True), mask)
+        starts = batch["starts"][:, None]
+        if self.config.pooling != "mean":
+            return self._classify(self.encoder.read_packed(batch, starts[:, 0], self.depth))
+        [states] = self.encoder.read_packed(batch, None)
+        offsets = torch.arange(len(states), device=states.device) - starts  # [samples, tokens]
+        lengths = batch["lengths"][:, None]
+        return self._classify([((offsets >= 0) & (offsets < lengths)).to(states.dtype) @ states / lengths.to(states)])
+
+    def sample_losses(
+        self, logits: Tensor, labels: Tensor, class_weights: Tensor | None = None, label_smoothing: float = 0.0
+    ) -> Tensor:
+        """One loss a sample. With no `problem_type`, the labels' form decides, as in the stock classes."""
+        logits = logits.float()
+        problem = self.config.problem_type
+        if problem == "regression" or self.config.num_labels == 1 and problem is None:
+            return ((logits - labels.view_as(logits)) / self.config.target_scale).square().mean(-1)
+        if problem == "multi_label_classification" or labels.is_floating_point() and problem is None:
+            return functional.binary_cross_entropy_with_logits(
+                logits, labels.float(), pos_weight=class_weights, reduction="none"
+            ).mean(-1)
+        return functional.cross_entropy(
+            logits, labels.flatten(), class_weights, reduction="none", label_smoothing=label_smoothing
+        )
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        labels: Tensor | None = None,
+        output_hidden_states: bool | None = None,
+        **kwargs: Any,
+    ) -> SequenceClassifierOutput:
+        if self.config.max_seq_length is not None and input_ids is not None:
+            input_ids, attention_mask, token_type_ids = truncate(self.config, input_ids, attention_mask, token_type_ids)
+        encoded = self.encoder(
+            input_ids, attention_mask, token_type_ids, output_hidden_states=True, return_dict=True, **kwargs
+        )
+        logits = self._logits(encoded, attention_mask)
+        every_layer = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
+        return SequenceClassifierOutput(
+            loss=None if labels is None else self.sample_losses(logits, labels).mean(),
+            logits=logits,
+            hidden_states=encoded.hidden_states if every_layer else None,
+        )
