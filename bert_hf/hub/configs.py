@@ -8,7 +8,7 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModel, PreTrainedConfig
 from transformers.models.auto import modeling_auto
 
-from bert_hf.errors import InputError
+from bert_hf.errors import InputError, first_line
 from bert_hf.hub.families import FAMILIES
 from bert_hf.model import BertHFConfig
 
@@ -69,10 +69,6 @@ def _encoder_fields(fields: dict[str, Any]) -> dict[str, Any]:
 
 def looks_like_path(value: Any) -> bool:
     return isinstance(value, Path) or isinstance(value, str) and ("/" in value or "\\" in value)
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def _refuse_unusable(name: str | Path, saved: dict[str, Any]) -> None:

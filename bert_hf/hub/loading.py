@@ -18,8 +18,8 @@ from transformers.utils import cached_file
 from transformers.utils import logging as transformers_logging
 
 import bert_hf.model
-from bert_hf.errors import InputError
-from bert_hf.hub.configs import checked_config, first_line, our_config, read_config
+from bert_hf.errors import InputError, first_line
+from bert_hf.hub.configs import checked_config, our_config, read_config
 from bert_hf.hub.families import FAMILIES
 from bert_hf.model import BertHFConfig, BertHFForMaskedLM, BertHFForSequenceClassification, BertHFModel
 from bert_hf.model.configuration_bert_hf import AUTO_CLASSES

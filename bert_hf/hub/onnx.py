@@ -13,9 +13,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from bert_hf.errors import InputError
+from bert_hf.errors import InputError, first_line
 from bert_hf.hub.card import usage
-from bert_hf.hub.configs import first_line
 from bert_hf.hub.exporting import EXPORT_MARK, check, copy_card, input_names, write_json, write_tokenizer
 from bert_hf.hub.loading import load_tokenizer, load_trained
 from bert_hf.model import BertHFForMaskedLM, BertHFForSequenceClassification

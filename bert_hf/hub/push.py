@@ -10,9 +10,8 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalToken
 from huggingface_hub.hf_api import RepoSibling
 
 import bert_hf.model
-from bert_hf.errors import InputError
+from bert_hf.errors import InputError, first_line
 from bert_hf.hub.card import CARD, PLOTS, for_repo
-from bert_hf.hub.configs import first_line
 
 _WEIGHTS = ("model.safetensors", "model-?????-of-?????.safetensors", "model.onnx", "model.onnx.data")
 _CODE = tuple(path.name for path in Path(bert_hf.model.__file__).parent.glob("[!_]*.py"))
