@@ -1,5 +1,6 @@
 """Who may attend to whom, and the fastest kernel for that on each device."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .kernels import compute_dtype, dropout
+from .kernels import FLASH_KERNEL, compute_dtype, dropout
 
 _WIDEST_PLAIN_ATTENTION = 1024  # it holds all the scores at once, and they grow with the square of the width
 _LENGTH_STEP = 32  # oneDNN builds kernels for each new shape, which takes longer than using them
@@ -29,8 +30,9 @@ def attention_over(
 ) -> Attention:
     """`states` is [rows, width, hidden]. Padded rows have a mask; packed ones have ids and, if wide, boundaries."""
     rows, width = states.shape[:2]
-    if boundaries is not None and _has_flash_attention(states.device, compute_dtype(states)):
-        return _Flash(boundaries.int(), width, window)
+    flash = None if boundaries is None else FLASH_KERNEL.get()
+    if boundaries is not None and flash and _has_flash_attention(states.device, compute_dtype(states)):
+        return _Flash(flash, boundaries.int(), width, window)
     if boundaries is not None and states.is_cpu:
         lengths = [length for length in boundaries.diff().tolist() if length]
         real = (torch.arange(length + -length % _LENGTH_STEP) < length for length in lengths)
@@ -90,17 +92,13 @@ class _OneByOne:
 class _Flash:
     """Long samples on a GPU, with no mask."""
 
+    kernel: Callable[..., Tensor]  # returns [tokens, heads, head size]
     boundaries: Tensor  # int32 [samples + 1], offsets into the flattened rows
     width: int
     window: int | None
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, dropout_p: float) -> Tensor:
-        # The operator under `varlen_attn`, which itself offers no dropout.
-        attended = torch.ops.aten._flash_attention_forward(
-            query, key, value, self.boundaries, self.boundaries, self.width, self.width, dropout_p, False, False,
-            window_size_left=self.window, window_size_right=self.window,
-        )[0]  # fmt: skip
-        return attended.flatten(1)
+        return self.kernel(query, key, value, self.boundaries, self.width, self.window, dropout_p).flatten(1)
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, dropout_p: float) -> Tensor:

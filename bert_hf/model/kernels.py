@@ -1,14 +1,23 @@
 """Common operations, each on the kernel that is quickest for its device and precision."""
 
-import platform
+from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 _MASK_OFFSETS = 2**20
-_HAS_ONEDNN = platform.machine().lower() in ("x86_64", "amd64") and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+# torch's own choice for fp32 products, MKL, is under half as fast on AMD's CPUs with AVX-512. With AVX2 it is faster.
+_PREFERS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+# Code in a checkpoint cannot be upgraded, so it names none of torch's private operators. A caller may lend it these:
+# oneDNN's product on ordinary tensors, called as `functional.linear` is, and the kernel of `attention._Flash`.
+LINEAR_KERNEL: ContextVar[Callable[..., Tensor] | None] = ContextVar("linear_kernel", default=None)
+FLASH_KERNEL: ContextVar[Callable[..., Tensor] | None] = ContextVar("flash_kernel", default=None)
 
 
 def compute_dtype(states: Tensor) -> torch.dtype:
@@ -41,14 +50,27 @@ def _long_mask(size: int, probability: float, dtype: torch.dtype) -> Tensor:
         return kept.div_(1 - probability)
 
 
-class Linear(nn.Linear):
-    """Infers in fp32 through oneDNN. torch's own choice, MKL, is under half as fast on AMD's CPUs with AVX-512."""
+def apply_linear(layer: nn.Module, states: Tensor) -> Tensor:
+    """`layer(states)`, through oneDNN where that is quicker. The layer may be quantised, hooked or in an adapter."""
+    infers = _PREFERS_ONEDNN and _runs_plainly_on_cpu(states) and not torch.is_grad_enabled()
+    if not infers or compute_dtype(states) != torch.float32:
+        return layer(states)
+    with _ProductsInOneDNN():
+        return layer(states)
 
-    def forward(self, states: Tensor) -> Tensor:
-        plain = _HAS_ONEDNN and _runs_plainly_on_cpu(states) and type(self.weight) is nn.Parameter  # not quantised
-        if plain and not torch.is_grad_enabled() and compute_dtype(states) == self.weight.dtype == torch.float32:
-            return torch.ops.mkldnn._linear_pointwise(states, self.weight, self.bias, "none", [], "")
-        return super().forward(states)
+
+class _ProductsInOneDNN(TorchFunctionMode):
+    """Inside this block, and in this thread only, oneDNN computes `functional.linear` for plain fp32 weights."""
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if func is not functional.linear or kwargs or len(args) != 3:
+            return func(*args, **(kwargs or {}))
+        states, weight, bias = args
+        if type(weight) is not nn.Parameter or not weight.is_cpu or weight.dtype != torch.float32 or not states.numel():
+            return func(*args)
+        if kernel := LINEAR_KERNEL.get():
+            return kernel(states, weight, bias)
+        return func(states.to_mkldnn(), weight, bias).to_dense()  # the public way, at the price of two copies
 
 
 class LayerNorm(nn.LayerNorm):

@@ -8,7 +8,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from .attention import Attention
 from .configuration_bert_hf import BertHFConfig
-from .kernels import LayerNorm, Linear, dropout
+from .kernels import LayerNorm, apply_linear, dropout
 
 
 def norm_for(config: BertHFConfig) -> LayerNorm:
@@ -60,8 +60,11 @@ class Embeddings(nn.Module):
         return dropout(self.norm(states), self.config.hidden_dropout_prob if self.training else 0.0)
 
 
-class ResidualOutput(Linear):
+def residual_output(inputs: int, outputs: int, bias: bool) -> nn.Linear:
     """A projection that adds to the residual stream; a pre-norm encoder starts these smaller."""
+    layer = nn.Linear(inputs, outputs, bias)
+    layer.adds_to_residual = True  # type: ignore[assignment]  # a mark, since quantisers pass over subclasses
+    return layer
 
 
 class Block(GradientCheckpointingLayer):
@@ -77,12 +80,12 @@ class Block(GradientCheckpointingLayer):
         self.attention_dropout = float(config.attention_probs_dropout_prob)
         # The first pre-norm layer reads the embeddings, which have just been normalised.
         self.attention_norm = nn.Identity() if config.pre_norm and index == 0 else norm_for(config)
-        self.qkv = Linear(hidden, 3 * hidden, bias)
-        self.attention_out = ResidualOutput(hidden, hidden, bias)
+        self.qkv = nn.Linear(hidden, 3 * hidden, bias)
+        self.attention_out = residual_output(hidden, hidden, bias)
         self.feed_forward_norm = norm_for(config)
-        self.feed_forward_in = Linear(hidden, 2 * inner if self.gated else inner, bias)
+        self.feed_forward_in = nn.Linear(hidden, 2 * inner if self.gated else inner, bias)
         self.activation = ACT2FN[config.hidden_act]
-        self.feed_forward_out = ResidualOutput(inner, hidden, bias)
+        self.feed_forward_out = residual_output(inner, hidden, bias)
 
     def forward(self, states: Tensor, attention: Attention, rotation: Tensor | None, read: Tensor | None) -> Tensor:
         """With `read`, only those tokens' new states are computed and returned."""
@@ -94,7 +97,7 @@ class Block(GradientCheckpointingLayer):
 
     def project(self, states: Tensor, rotation: Tensor | None) -> tuple[Tensor, ...]:
         """Queries, keys and values, each [tokens, heads, head size]."""
-        qkv = self.qkv(self.attention_norm(states) if self.pre_norm else states)
+        qkv = apply_linear(self.qkv, self.attention_norm(states) if self.pre_norm else states)
         query, key, value = qkv.unflatten(1, (3, self.heads, -1)).unbind(1)
         if rotation is None:
             return query, key, value
@@ -107,7 +110,7 @@ class Block(GradientCheckpointingLayer):
 
     def mix(self, states: Tensor, attended: Tensor) -> Tensor:
         probability = self.hidden_dropout if self.training else 0.0
-        states = states + dropout(self.attention_out(attended), probability)
+        states = states + dropout(apply_linear(self.attention_out, attended), probability)
         if self.pre_norm:
             return states + dropout(self.feed_forward(self.feed_forward_norm(states)), probability)
         states = self.attention_norm(states)
@@ -115,30 +118,31 @@ class Block(GradientCheckpointingLayer):
 
     def feed_forward(self, states: Tensor) -> Tensor:
         if not self.gated:
-            return self.feed_forward_out(self.activation(self.feed_forward_in(states)))
+            return apply_linear(self.feed_forward_out, self.activation(apply_linear(self.feed_forward_in, states)))
         layer = self.feed_forward_in
-        if self.training and type(layer) is Linear and layer.bias is None:  # and not an adapter around one
+        # An adapter, or a quantised or pruned layer, has to be called: its product is not that of its `weight`.
+        if self.training and type(layer) is nn.Linear and type(layer.weight) is nn.Parameter and layer.bias is None:
             # Two products give two contiguous halves, whose gradients need not be joined again.
             inner, gate = (functional.linear(states, weight) for weight in layer.weight.chunk(2))
         else:
-            inner, gate = layer(states).chunk(2, -1)
+            inner, gate = apply_linear(layer, states).chunk(2, -1)
             inner = inner if inner.is_cuda else inner.contiguous()  # a CPU vectorises only contiguous activations
-        return self.feed_forward_out(self.activation(inner) * gate)
+        return apply_linear(self.feed_forward_out, self.activation(inner) * gate)
 
 
 class MaskedTokenHead(nn.Module):
     def __init__(self, config: BertHFConfig) -> None:
         super().__init__()
-        self.dense = Linear(config.hidden_size, config.hidden_size, config.use_bias)
+        self.dense = nn.Linear(config.hidden_size, config.hidden_size, config.use_bias)
         self.activation = ACT2FN[config.hidden_act]
         self.norm = norm_for(config)
-        self.decoder = Linear(config.hidden_size, config.vocab_size)
+        self.decoder = nn.Linear(config.hidden_size, config.vocab_size)
 
     def transform(self, states: Tensor) -> Tensor:
-        return self.norm(self.activation(self.dense(states)))
+        return self.norm(self.activation(apply_linear(self.dense, states)))
 
     def forward(self, states: Tensor) -> Tensor:
-        return self.decoder(self.transform(states))
+        return apply_linear(self.decoder, self.transform(states))
 
 
 class NextSentenceHead(nn.Module):

@@ -19,8 +19,8 @@ from transformers.utils import ModelOutput, can_return_tuple
 
 from .attention import Attention, attention_over
 from .configuration_bert_hf import BertHFConfig
-from .kernels import Linear, compute_dtype, dropout
-from .layers import Block, Embeddings, MaskedTokenHead, NextSentenceHead, ResidualOutput, norm_for, rotations
+from .kernels import compute_dtype, dropout
+from .layers import Block, Embeddings, MaskedTokenHead, NextSentenceHead, norm_for, rotations
 from .truncation import truncate
 
 
@@ -36,7 +36,7 @@ class BertHFPreTrainedModel(PreTrainedModel):
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
-        if isinstance(module, ResidualOutput) and self.config.pre_norm:
+        if getattr(module, "adds_to_residual", False) and self.config.pre_norm:
             depth = 2 * self.config.num_hidden_layers
             initialization.normal_(module.weight, std=self.config.initializer_range / depth**0.5)
 
@@ -163,7 +163,7 @@ class BertHFForMaskedLM(BertHFPreTrainedModel):
     def get_output_embeddings(self) -> nn.Linear:
         return self.mlm.decoder
 
-    def set_output_embeddings(self, value: Linear) -> None:
+    def set_output_embeddings(self, value: nn.Linear) -> None:
         self.mlm.decoder = value
 
     def _fill(self, states: Tensor, labels: Tensor | None) -> tuple[Tensor | None, Tensor]:

@@ -13,6 +13,7 @@ from bert_hf.model.layers import Embeddings
 from bert_hf.training.compiling import compile_blocks, restore_blocks
 from bert_hf.training.device import autocast
 from bert_hf.training.graphs import Replayer
+from bert_hf.training.operators import private_operators
 
 logger = logging.getLogger(__name__)
 
@@ -124,7 +125,7 @@ class Gradients(nn.Module):
 
     def forward(self, batch: dict[str, Tensor]) -> None:
         """The backward pass is in here too, since activation checkpointing must recompute with the same copies."""
-        with autocast(self.replayer.device, self.dtype), _sparse_gradients(self._tables):
+        with autocast(self.replayer.device, self.dtype), _sparse_gradients(self._tables), private_operators():
             parts = self.loss.sums(self.model, batch) / batch["counts"]
         loss = parts.sum() if self.scaler is None else self.scaler.scale(parts.sum())
         gradients = torch.autograd.grad(loss, [*self.copies.values(), *self.uncopied], materialize_grads=True)

@@ -16,6 +16,7 @@ from bert_hf.data.ragged import IGNORED
 from bert_hf.model import BertHFConfig
 from bert_hf.training.device import inference_tokens, to_device
 from bert_hf.training.losses import read_targets
+from bert_hf.training.operators import private_operators
 from bert_hf.training.processes import Processes
 
 # cuDNN's attention plans for each new shape, which takes longer than a whole evaluation gains from it.
@@ -49,7 +50,8 @@ class Inference:
         # One buffer, on the device: packing a batch then overlaps with computing the last, and no small results are
         # left scattered between the large tensors, where they would keep the heap growing.
         results, filled = torch.empty(0), 0
-        with torch.no_grad(), sdpa_kernel(_UNPLANNED), torch.autocast(device.type, self.dtype if half else None, half):
+        precision = torch.autocast(device.type, self.dtype if half else None, half)
+        with torch.no_grad(), sdpa_kernel(_UNPLANNED), precision, private_operators():
             for indices in batches[rank::ranks]:
                 result = read(to_device(rows.__getitems__((0, indices)), device))  # at most a row for each sample
                 if not filled:

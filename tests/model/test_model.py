@@ -8,7 +8,7 @@ import torch
 from bert_hf.data.packing import Packer
 from bert_hf.data.ragged import IGNORED, starts_of
 from bert_hf.model import BertHFConfig, BertHFForPreTraining, BertHFForSequenceClassification, BertHFModel
-from bert_hf.model.kernels import Linear, dropout
+from bert_hf.model.kernels import dropout
 from bert_hf.model.layers import sinusoids
 from bert_hf.training.device import to_device
 from bert_hf.training.losses import PretrainingLoss
@@ -73,13 +73,6 @@ def test_inference_equals_a_pass_with_gradients(layout):
     with torch.inference_mode():
         inferred = model(**inputs).prediction_logits
     torch.testing.assert_close(inferred, model(**inputs).prediction_logits, atol=1e-4, rtol=0)
-
-
-@pytest.mark.parametrize("shape", [(8,), (0, 8), (5, 8), (2, 3, 8)])
-def test_a_linear_layer_infers_on_any_shape(shape):
-    layer, states = Linear(8, 4), torch.randn(*shape[:-1], 16)[..., ::2]
-    with torch.no_grad():
-        torch.testing.assert_close(layer(states), states @ layer.weight.T + layer.bias)
 
 
 @pytest.mark.parametrize(("layers", "read"), [(2, 2), (6, 4)])

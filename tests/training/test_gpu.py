@@ -13,6 +13,7 @@ from bert_hf.training.device import to_device
 from bert_hf.training.gradients import Gradients
 from bert_hf.training.graphs import Replayer
 from bert_hf.training.losses import PretrainingLoss
+from bert_hf.training.operators import private_operators
 from tests.support import TINY, assert_same_weights, classify_tiny, history, pretrain_tiny, random_samples, tiny_model
 
 pytestmark = pytest.mark.gpu
@@ -87,7 +88,7 @@ def test_long_rows_need_no_dense_mask(layout):
 
     def states_and_gradient(half):
         model.zero_grad()
-        with torch.autocast("cuda", torch.bfloat16, enabled=half):
+        with torch.autocast("cuda", torch.bfloat16, enabled=half), private_operators():
             [states] = model.read_packed(batch, real)
         states[:, 0].sum().backward()
         return states.detach(), model.layers[0].qkv.weight.grad

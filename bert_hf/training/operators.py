@@ -1,0 +1,38 @@
+"""torch's private operators, lent to the model for the length of a call.
+
+They stand here because this file can follow torch's changes, and the model's code in a checkpoint cannot. Where torch
+lacks one, the model takes its own way to the same result.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from bert_hf.model.kernels import FLASH_KERNEL, LINEAR_KERNEL
+
+
+@contextmanager
+def private_operators() -> Iterator[None]:
+    linear = LINEAR_KERNEL.set(_onednn_linear if hasattr(torch.ops.mkldnn, "_linear_pointwise") else None)
+    flash = FLASH_KERNEL.set(_flash_attention if hasattr(torch.ops.aten, "_flash_attention_forward") else None)
+    try:
+        yield
+    finally:
+        FLASH_KERNEL.reset(flash)
+        LINEAR_KERNEL.reset(linear)
+
+
+def _onednn_linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(states, weight, bias, "none", [], "")
+
+
+def _flash_attention(
+    query: Tensor, key: Tensor, value: Tensor, boundaries: Tensor, longest: int, window: int | None, dropout_p: float
+) -> Tensor:
+    """The operator under the public `varlen_attn`, which itself offers no dropout."""
+    return torch.ops.aten._flash_attention_forward(
+        query, key, value, boundaries, boundaries, longest, longest, dropout_p, False, False,
+        window_size_left=window, window_size_right=window,
+    )[0]  # fmt: skip

@@ -1,0 +1,84 @@
+"""Plain linear layers, the quick ways through them, and the operators that the package lends to the model."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.nn.utils import prune
+from torch.testing import assert_close
+
+from bert_hf.data.packing import Packer
+from bert_hf.model import BertHFForPreTraining, BertHFForSequenceClassification, BertHFModel, kernels
+from bert_hf.training import operators
+from bert_hf.training.device import to_device
+from tests.hub.models import padded
+from tests.support import LAYOUTS, random_samples, tiny_model
+
+
+@pytest.fixture
+def onednn(monkeypatch):
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("needs oneDNN")
+    monkeypatch.setattr(kernels, "_PREFERS_ONEDNN", True)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", [BertHFForPreTraining, BertHFForSequenceClassification])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_dynamic_quantisation_finds_every_linear_layer(layout, kind, onednn):
+    model = tiny_model(kind, layout, initializer_range=0.05, next_sentence_head=True)
+    quantised = torch.ao.quantization.quantize_dynamic(model, {nn.Linear})
+    assert not [name for name, module in quantised.named_modules() if isinstance(module, nn.Linear)]
+    batch = padded(model.config)
+    with torch.no_grad():
+        expected = model(**batch)[0]
+        for training in (False, True):
+            assert 0 < (quantised.train(training)(**batch)[0] - expected).norm() < 0.05 * expected.norm()
+
+
+def test_a_pruned_layer_trains_on_its_current_weight():
+    model = tiny_model(BertHFModel).train()
+    layer, batch = model.layers[0].feed_forward_in, padded(model.config)
+    prune.l1_unstructured(layer, "weight", 0.5)
+    layer.weight_orig.data *= 2
+    assert_close(model(**batch)[0], model.eval()(**batch)[0])
+
+
+@pytest.mark.parametrize("route", ["public", "lent", "absent"])
+@pytest.mark.parametrize("shape", [(8,), (0, 8), (5, 8), (2, 3, 8)])
+def test_a_linear_layer_infers_through_onednn_on_any_shape(shape, route, onednn, monkeypatch):
+    layer, states, hooked = nn.Linear(8, 4), torch.randn(*shape[:-1], 16)[..., ::2], []
+    layer.register_forward_hook(lambda module, inputs, output: hooked.append(output))
+    if route == "absent":
+        monkeypatch.setattr(torch.ops, "mkldnn", object())
+    lending = nullcontext() if route == "public" else operators.private_operators()
+    with torch.no_grad(), lending, torch.profiler.profile() as profile:
+        result = kernels.apply_linear(layer, states)
+    assert_close([result, *hooked], [states @ layer.weight.T + layer.bias] * 2)
+    operator = "mkldnn::_linear_pointwise" if route == "lent" else "aten::mkldnn_linear"
+    assert (operator in {event.name for event in profile.events()}) == bool(states.numel())
+    assert kernels.LINEAR_KERNEL.get() is None
+
+
+def test_flash_attention_runs_only_while_it_is_lent(monkeypatch):
+    calls = []
+
+    def stand_in(query, key, value, offsets, key_offsets, longest, key_longest, dropout_p, *flags, **window):
+        calls.append((offsets.dtype, longest, dropout_p, window["window_size_left"], window["window_size_right"]))
+        tokens = torch.arange(len(query))
+        sample = torch.bucketize(tokens, offsets, right=True)
+        near = (tokens[:, None] - tokens).abs() <= (window["window_size_left"] or longest)
+        parts = (part.transpose(0, 1) for part in (query, key, value))
+        return [functional.scaled_dot_product_attention(*parts, (sample[:, None] == sample) & near).transpose(0, 1)]
+
+    monkeypatch.setattr("bert_hf.model.attention._has_flash_attention", lambda *_: True)
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", stand_in)
+    model = tiny_model(BertHFModel, "windowed")
+    batch = to_device(Packer(0, 300)(random_samples([300, 20])), torch.device("cpu"))
+    expected = model.read_packed(batch, None)
+    assert not calls
+    with operators.private_operators():
+        assert_close(model.read_packed(batch, None), expected, atol=1e-4, rtol=0)
+    assert calls == [(torch.int32, 320, 0.0, window, window) for window in (None, 2, None)]
