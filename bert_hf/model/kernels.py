@@ -50,6 +50,11 @@ def _long_mask(size: int, probability: float, dtype: torch.dtype) -> Tensor:
         return kept.div_(1 - probability)
 
 
+def free_dropout_masks() -> None:
+    """They can take a gigabyte. Whatever trains next makes the very same ones again."""
+    _long_mask.cache_clear()
+
+
 def apply_linear(layer: nn.Module, states: Tensor) -> Tensor:
     """`layer(states)`, through oneDNN where that is quicker. The layer may be quantised, hooked or in an adapter."""
     infers = _PREFERS_ONEDNN and _runs_plainly_on_cpu(states) and not torch.is_grad_enabled()

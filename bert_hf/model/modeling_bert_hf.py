@@ -5,6 +5,7 @@ packed batches of `bert_hf.data.packing`, in which several samples share a row.
 """
 
 import os
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +20,7 @@ from transformers.utils import ModelOutput, can_return_tuple
 
 from .attention import Attention, attention_over
 from .configuration_bert_hf import BertHFConfig
-from .kernels import compute_dtype, dropout
+from .kernels import compute_dtype, dropout, free_dropout_masks
 from .layers import Block, Embeddings, MaskedTokenHead, NextSentenceHead, norm_for, rotations
 from .truncation import truncate
 
@@ -58,7 +59,13 @@ class BertHFModel(BertHFPreTrainedModel):
             self.embeddings = Embeddings(config)
             self.layers = nn.ModuleList(Block(config, index) for index in range(config.num_hidden_layers))
             self.final_norm = norm_for(config) if config.pre_norm else nn.Identity()
+        weakref.finalize(self, free_dropout_masks)
         self.post_init()
+
+    def train(self, mode: bool = True) -> "BertHFModel":
+        if self.training and not mode:
+            free_dropout_masks()
+        return super().train(mode)
 
     def get_input_embeddings(self) -> nn.Module:
         return self.embeddings.tokens if self.config.backbone is None else self.backbone.get_input_embeddings()

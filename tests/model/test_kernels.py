@@ -1,5 +1,6 @@
 """Plain linear layers, the quick ways through them, and the operators that the package lends to the model."""
 
+import gc
 from contextlib import nullcontext
 
 import pytest
@@ -82,3 +83,19 @@ def test_flash_attention_runs_only_while_it_is_lent(monkeypatch):
     with operators.private_operators():
         assert_close(model.read_packed(batch, None), expected, atol=1e-4, rtol=0)
     assert calls == [(torch.int32, 320, 0.0, window, window) for window in (None, 2, None)]
+
+
+def test_dropout_masks_go_with_training_and_come_back_the_same():
+    model = tiny_model(BertHFForSequenceClassification, hidden_dropout_prob=0.1)
+    batch, logits = padded(model.config), []
+    gc.collect()
+    for _ in range(2):
+        model.eval()
+        assert kernels._long_mask.cache_info().currsize == 0
+        torch.manual_seed(0)
+        logits.append(model.train()(**batch).logits.detach())
+        assert kernels._long_mask.cache_info().currsize == 1
+    assert torch.equal(*logits)
+    del model
+    gc.collect()
+    assert kernels._long_mask.cache_info().currsize == 0
