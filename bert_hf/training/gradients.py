@@ -105,7 +105,7 @@ class Gradients(nn.Module):
             return self.latest
         try:
             self.replayer(self._differentiate, batch)
-        except torch._dynamo.exc.TorchDynamoException as error:
+        except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
             if not self.compiled:
                 raise
             logger.warning("Compiling failed, so blocks run uncompiled: %s", str(error).splitlines()[0])

@@ -75,6 +75,17 @@ def test_a_failed_compile_falls_back_with_one_line(monkeypatch, caplog):
     assert caplog.text.count("Compiling failed") == 1
 
 
+def test_more_layouts_than_torch_will_compile_fall_back(monkeypatch, caplog):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(recompile_limit=2):
+        assert gradients_of(compiled=True).compiled
+        beyond = gradients_of(compiled=True, hidden_size=16)
+    torch.compiler.reset()
+    assert not beyond.compiled and caplog.text.count("Compiling failed") == 1
+    torch.testing.assert_close(beyond.flat, gradients_of(hidden_size=16).flat)
+
+
 def test_fused_adamw_equals_trainers_own_with_clipping_and_decay(tmp_path, corpus):
     options = {"max_grad_norm": 0.1, "weight_decay": 0.3, "learning_rate": 1e-2, "adam_epsilon": 1e-4}
     pretrain_tiny(corpus, tmp_path / "ours", muon=False, **options)
