@@ -30,6 +30,7 @@ Model = TypeVar("Model", bound=PreTrainedModel)
 _TOKEN_EMBEDDINGS = "encoder.embeddings.tokens.weight"
 _HEADS = ("mlm.", "nsp.", "classifier.")
 _RESHAPED, _SURPLUS = "has other shapes than its config gives for", "has no place in its config for"
+_EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states")  # no command reads them, and no export has them
 _CLASSIFIER_FIELDS = {
     "architectures", "id2label", "label2id", "problem_type", "pooling", "classifier_dropout", "max_seq_length",
     "truncation", "text_columns", "label_column", "keep_labels_apart", "target_mean", "target_scale",
@@ -68,7 +69,7 @@ def load_model(
             "Masked-token training takes our own models, BERT, RoBERTa, XLM-RoBERTa, DistilBERT and ModernBERT."
         )
     stale = () if classifies and not new_head else _CLASSIFIER_FIELDS
-    kept = {key: value for key, value in source.to_diff_dict().items() if key not in stale}
+    kept = {key: value for key, value in source.to_diff_dict().items() if key not in (*stale, *_EXTRA_OUTPUTS)}
     config = checked_config(name, kept | config_changes)
 
     weights = _our_weights(name, saved["model_type"], source)

@@ -27,8 +27,12 @@ def attention_over(
     sample_ids: Tensor | None = None,
     boundaries: Tensor | None = None,
     window: int | None = None,
+    weights: list[Tensor] | None = None,
 ) -> Attention:
-    """`states` is [rows, width, hidden]. Padded rows have a mask; packed ones have ids and, if wide, boundaries."""
+    """`states` is [rows, width, hidden]. Padded rows have a mask; packed ones have ids and, if wide, boundaries.
+
+    Over padded rows, each layer adds its attention weights, [rows, heads, width, width], to `weights` if that is given.
+    """
     rows, width = states.shape[:2]
     flash = None if boundaries is None else FLASH_KERNEL.get()
     if boundaries is not None and flash and _has_flash_attention(states.device, compute_dtype(states)):
@@ -43,7 +47,8 @@ def attention_over(
         visible = sample_ids[:, None, :, None] == sample_ids[:, None, None, :]
     elif attention_mask is not None:
         visible = attention_mask[:, None, None, :] != 0
-    return _InRows(rows, width, None if visible is None and window is None else _bias(visible, width, window, states))
+    bias = None if visible is None and window is None else _bias(visible, width, window, states)
+    return _InRows(rows, width, bias, weights)
 
 
 def _bias(visible: Tensor | None, width: int, window: int | None, states: Tensor) -> Tensor:
@@ -63,12 +68,18 @@ class _InRows:
     rows: int
     width: int
     bias: Tensor | None
+    weights: list[Tensor] | None
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, dropout_p: float) -> Tensor:
         query, key, value = (
             part.view(self.rows, self.width, *part.shape[1:]).transpose(1, 2) for part in (query, key, value)
         )
-        return _attend(query, key, value, self.bias, dropout_p).transpose(1, 2).reshape(self.rows * self.width, -1)
+        if self.weights is None:
+            attended = _attend(query, key, value, self.bias, dropout_p)
+        else:
+            self.weights.append(_weights(query, key, self.bias, dropout_p))
+            attended = self.weights[-1] @ value
+        return attended.transpose(1, 2).reshape(self.rows * self.width, -1)
 
 
 @dataclass
@@ -105,11 +116,16 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, drop
     """Each is [rows, heads, width, head size], as is the result."""
     if query.is_cpu and (dropout_p or (query.dtype == torch.bfloat16 and query.shape[2] <= _WIDEST_PLAIN_ATTENTION)):
         # The fused CPU kernel has no dropout, and in bf16 it is slower than two plain products.
-        scores = (query * query.shape[-1] ** -0.5) @ key.contiguous().mT
-        if bias is not None:
-            scores += bias
-        return dropout(scores.softmax(-1), dropout_p) @ value
+        return _weights(query, key, bias, dropout_p) @ value
     return functional.scaled_dot_product_attention(query, key, value, bias, dropout_p)
+
+
+def _weights(query: Tensor, key: Tensor, bias: Tensor | None, dropout_p: float) -> Tensor:
+    """[rows, heads, width, width]: how much each query takes from each key."""
+    scores = (query * query.shape[-1] ** -0.5) @ key.contiguous().mT
+    if bias is not None:
+        scores += bias
+    return dropout(scores.softmax(-1), dropout_p)
 
 
 def _has_flash_attention(device: torch.device, dtype: torch.dtype) -> bool:

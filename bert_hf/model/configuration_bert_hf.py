@@ -68,6 +68,18 @@ class BertHFConfig(PreTrainedConfig):
     pad_token_id: int | None = 0
     sep_token_id: int | None = None
 
+    # Stock models give attentions only with attn_implementation="eager", and their config insists. Ours always can.
+    @property
+    def output_attentions(self) -> bool:
+        return self._output_attentions
+
+    @output_attentions.setter
+    def output_attentions(self, value: bool) -> None:
+        self._output_attentions = value
+
+    def validate_output_attentions(self) -> None:
+        pass
+
     def __post_init__(self, **kwargs: Any) -> None:
         super().__post_init__(**kwargs)
         if self.format_version > FORMAT_VERSION:

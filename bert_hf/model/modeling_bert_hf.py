@@ -19,10 +19,22 @@ from transformers.modeling_outputs import BaseModelOutput, MaskedLMOutput, Seque
 from transformers.utils import ModelOutput, can_return_tuple
 
 from .attention import Attention, attention_over
+from .backbone import run_backbone
 from .configuration_bert_hf import BertHFConfig
 from .kernels import compute_dtype, dropout, free_dropout_masks
 from .layers import Block, Embeddings, MaskedTokenHead, NextSentenceHead, norm_for, rotations
+from .padding import first_states, text_starts
 from .truncation import truncate
+
+
+def _given(**inputs: Tensor | None) -> dict[str, Tensor]:
+    """The inputs that are not None. Positions or segments that all rows share become [rows, width] like the rest."""
+    given = {name: values for name, values in inputs.items() if values is not None}
+    tokens = given.get("inputs_embeds", given.get("input_ids"))
+    if tokens is None:
+        raise ValueError("The model has no text to read. Pass input_ids or inputs_embeds.")
+    shared = [name for name in ("position_ids", "token_type_ids") if name in given]
+    return given | {name: given[name].expand(tokens.shape[:2]) for name in shared}
 
 
 class BertHFPreTrainedModel(PreTrainedModel):
@@ -52,7 +64,9 @@ class BertHFModel(BertHFPreTrainedModel):
     def __init__(self, config: BertHFConfig) -> None:
         super().__init__(config)
         if config.backbone is not None:
-            self.backbone = AutoModel.from_config(AutoConfig.for_model(**config.backbone))
+            # Otherwise the backbone chooses for itself: not every one has sdpa.
+            options = {"attn_implementation": "eager"} if config._attn_implementation == "eager" else {}
+            self.backbone = AutoModel.from_config(AutoConfig.for_model(**config.backbone), **options)
             if getattr(self.backbone, "pooler", None) is not None:
                 self.backbone.pooler = nn.Identity()  # never read: its weights would get no gradient
         else:
@@ -85,16 +99,20 @@ class BertHFModel(BertHFPreTrainedModel):
         position_ids: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
         output_hidden_states: bool | None = None,
+        output_attentions: bool | None = None,
         **kwargs: Any,
     ) -> BaseModelOutput:
         every_layer = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
+        with_attentions = self.config.output_attentions if output_attentions is None else output_attentions
+        inputs = _given(
+            input_ids=input_ids if inputs_embeds is None else None,
+            inputs_embeds=inputs_embeds,
+            attention_mask=attention_mask,
+            token_type_ids=token_type_ids if self.config.type_vocab_size > 1 else None,
+            position_ids=position_ids,
+        )
         if self.config.backbone is not None:
-            inputs = {"input_ids": input_ids, "position_ids": position_ids, "inputs_embeds": inputs_embeds}
-            if self.config.type_vocab_size > 1:
-                inputs["token_type_ids"] = token_type_ids
-            given = {name: value for name, value in inputs.items() if value is not None}
-            output = self.backbone(**given, attention_mask=attention_mask, output_hidden_states=every_layer)
-            return BaseModelOutput(last_hidden_state=output.last_hidden_state, hidden_states=output.hidden_states)
+            return run_backbone(self.backbone, inputs, every_layer, with_attentions)
 
         embedded = self.embeddings.tokens(input_ids) if inputs_embeds is None else inputs_embeds
         rows, width = embedded.shape[:2]
@@ -103,10 +121,18 @@ class BertHFModel(BertHFPreTrainedModel):
             raise ValueError(f"The input has {width} tokens and this model reads {limit}: pass truncation=True.")
         if position_ids is None:
             position_ids = torch.arange(width, device=embedded.device)
+            if attention_mask is not None:
+                position_ids = (position_ids - text_starts(attention_mask)).clamp(min=0)
         depth = len(self.layers) + 1 if every_layer else 1
-        flat = self._encode(embedded, position_ids.expand(rows, width), token_type_ids, depth, None, attention_mask)
+        weights: list[Tensor] | None = [] if with_attentions else None
+        position_ids = position_ids.expand(rows, width)
+        flat = self._encode(embedded, position_ids, token_type_ids, depth, None, attention_mask, weights)
         states = tuple(layer.view(rows, width, -1) for layer in flat)
-        return BaseModelOutput(last_hidden_state=states[-1], hidden_states=states if every_layer else None)
+        return BaseModelOutput(
+            last_hidden_state=states[-1],
+            hidden_states=states if every_layer else None,
+            attentions=None if weights is None else tuple(weights),
+        )
 
     def read_packed(self, batch: Mapping[str, Tensor], read: Tensor | None, depth: int = 1) -> list[Tensor]:
         """The last `depth` layers' states, each [len(read), hidden], at the flat positions `read` (None: all)."""
@@ -128,12 +154,13 @@ class BertHFModel(BertHFPreTrainedModel):
         depth: int,
         read: Tensor | None,
         attention_mask: Tensor | None = None,
+        attention_weights: list[Tensor] | None = None,
         **packing: Tensor | None,
     ) -> list[Tensor]:
         config = self.config
 
         def context(window: int | None, base: float) -> tuple[Attention, Tensor | None]:
-            attention = attention_over(embedded, attention_mask, window=window, **packing)
+            attention = attention_over(embedded, attention_mask, window=window, weights=attention_weights, **packing)
             if config.position_embedding_type != "rotary":
                 return attention, None
             return attention, rotations(position_ids, config.hidden_size // config.num_attention_heads, base)
@@ -191,7 +218,9 @@ class BertHFForMaskedLM(BertHFPreTrainedModel):
     ) -> MaskedLMOutput:
         encoded = self.encoder(input_ids, attention_mask, token_type_ids, return_dict=True, **kwargs)
         loss, logits = self._fill(encoded.last_hidden_state, labels)
-        return MaskedLMOutput(loss=loss, logits=logits, hidden_states=encoded.hidden_states)
+        return MaskedLMOutput(
+            loss=loss, logits=logits, hidden_states=encoded.hidden_states, attentions=encoded.attentions
+        )
 
 
 @dataclass
@@ -200,6 +229,7 @@ class BertHFForPreTrainingOutput(ModelOutput):
     prediction_logits: Tensor | None = None
     seq_relationship_logits: Tensor | None = None
     hidden_states: tuple[Tensor, ...] | None = None
+    attentions: tuple[Tensor, ...] | None = None
 
 
 class BertHFForPreTraining(BertHFForMaskedLM):
@@ -221,13 +251,13 @@ class BertHFForPreTraining(BertHFForMaskedLM):
     ) -> BertHFForPreTrainingOutput:
         encoded = self.encoder(input_ids, attention_mask, token_type_ids, return_dict=True, **kwargs)
         loss, logits = self._fill(encoded.last_hidden_state, labels)
-        nsp_logits = None if self.nsp is None else self.nsp(encoded.last_hidden_state[:, 0])
+        nsp_logits = None if self.nsp is None else self.nsp(first_states(encoded.last_hidden_state, attention_mask))
         if next_sentence_label is not None:
             if nsp_logits is None:
                 raise ValueError("This model has no NSP head: load it with next_sentence_head=True.")
             nsp_loss = functional.cross_entropy(nsp_logits.float(), next_sentence_label.flatten())
             loss = nsp_loss if loss is None else loss + nsp_loss
-        return BertHFForPreTrainingOutput(loss, logits, nsp_logits, encoded.hidden_states)
+        return BertHFForPreTrainingOutput(loss, logits, nsp_logits, encoded.hidden_states, encoded.attentions)
 
 
 class BertHFForSequenceClassification(BertHFPreTrainedModel):
@@ -252,7 +282,7 @@ class BertHFForSequenceClassification(BertHFPreTrainedModel):
         states = encoded.last_hidden_state
         if self.config.pooling != "mean":
             earlier = encoded.hidden_states[-self.depth : -1] if self.depth > 1 else ()
-            return self._classify([layer[:, 0] for layer in (*earlier, states)])
+            return self._classify([first_states(layer, attention_mask) for layer in (*earlier, states)])
         real = torch.ones_like(states[..., :1]) if attention_mask is None else attention_mask[..., None]
         return self._classify([(states * real).sum(1) / real.sum(1).clamp(min=1)])
 
@@ -261,7 +291,8 @@ class BertHFForSequenceClassification(BertHFPreTrainedModel):
         if self.config.backbone is not None:
             mask = batch["attention_mask"]
             segments = batch.get("token_type_ids")
-            return self._logits(self.encoder(batch["input_ids"], mask, segments, output_hidden_states=True), mask)
+            encoded = self.encoder(batch["input_ids"], mask, segments, output_hidden_states=True, return_dict=True)
+            return self._logits(encoded, mask)
         starts = batch["starts"][:, None]
         if self.config.pooling != "mean":
             return self._classify(self.encoder.read_packed(batch, starts[:, 0], self.depth))
@@ -294,17 +325,25 @@ class BertHFForSequenceClassification(BertHFPreTrainedModel):
         token_type_ids: Tensor | None = None,
         labels: Tensor | None = None,
         output_hidden_states: bool | None = None,
+        position_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
         **kwargs: Any,
     ) -> SequenceClassifierOutput:
-        if self.config.max_seq_length is not None and input_ids is not None:
-            input_ids, attention_mask, token_type_ids = truncate(self.config, input_ids, attention_mask, token_type_ids)
-        encoded = self.encoder(
-            input_ids, attention_mask, token_type_ids, output_hidden_states=True, return_dict=True, **kwargs
+        inputs = _given(
+            input_ids=input_ids,
+            inputs_embeds=inputs_embeds,
+            attention_mask=attention_mask,
+            token_type_ids=token_type_ids,
+            position_ids=position_ids,
         )
-        logits = self._logits(encoded, attention_mask)
+        if self.config.max_seq_length is not None:
+            inputs = truncate(self.config, inputs, self.encoder.get_input_embeddings())
+        encoded = self.encoder(**inputs, output_hidden_states=True, return_dict=True, **kwargs)
+        logits = self._logits(encoded, inputs.get("attention_mask"))
         every_layer = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
         return SequenceClassifierOutput(
             loss=None if labels is None else self.sample_losses(logits, labels).mean(),
             logits=logits,
             hidden_states=encoded.hidden_states if every_layer else None,
+            attentions=encoded.attentions,
         )

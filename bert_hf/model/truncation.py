@@ -3,9 +3,10 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .configuration_bert_hf import BertHFConfig
+from .padding import take_columns
 
 
 def is_kept(position: Any, length: Any, first_separator: Any, config: BertHFConfig) -> Any:
@@ -29,16 +30,48 @@ def is_kept(position: Any, length: Any, first_separator: Any, config: BertHFConf
     return ~(is_cut(1, first, first_kept) | is_cut(first_separator + pair_specials, second, second_kept))
 
 
-def truncate(
-    config: BertHFConfig, input_ids: Tensor, attention_mask: Tensor | None, token_type_ids: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """A padded batch, shortened to the config's length and padded on the right."""
-    real = torch.ones_like(input_ids) if attention_mask is None else attention_mask.long()
+def truncate(config: BertHFConfig, inputs: dict[str, Tensor], embeddings: nn.Module) -> dict[str, Tensor]:
+    """A padded batch, shortened to the config's length and padded on the right. `embeddings` is the token table."""
+    tokens = inputs["input_ids"] if "input_ids" in inputs else inputs["inputs_embeds"]
+    width = tokens.shape[1]
+    mask = inputs.get("attention_mask")
+    real = tokens.new_ones(tokens.shape[:2], dtype=torch.long) if mask is None else mask.long()
     length = real.sum(1, keepdim=True)
-    separators_so_far = ((input_ids == config.sep_token_id) * real).cumsum(1)
+    if "input_ids" in inputs:
+        separators = tokens == config.sep_token_id
+    else:
+        separators = _embedded_separators(config, inputs, real, embeddings)
+    separators_so_far = (separators * real).cumsum(1)
     first_separator = ((separators_so_far == 0) * real).sum(1, keepdim=True).clip(max=length - 1)
     kept = real * is_kept(real.cumsum(1) - 1, length, first_separator, config)
-    columns = torch.arange(input_ids.shape[1], device=input_ids.device)
-    order = (columns + (1 - kept) * input_ids.shape[1]).argsort(1)[:, : config.max_seq_length]
-    segments = None if token_type_ids is None else token_type_ids.gather(1, order)
-    return input_ids.gather(1, order), kept.gather(1, order), segments
+
+    def to_the_front(chosen: Tensor) -> Tensor:
+        return (torch.arange(width, device=real.device) + (1 - chosen) * width).argsort(1)[:, : config.max_seq_length]
+
+    columns = to_the_front(kept)
+    shortened = {name: take_columns(values, columns) for name, values in (inputs | {"attention_mask": kept}).items()}
+    if "position_ids" in inputs:  # a cut text closes up: its nth token takes the nth position given
+        shortened["position_ids"] = take_columns(inputs["position_ids"], to_the_front(real))
+    return shortened
+
+
+def _embedded_separators(
+    config: BertHFConfig, inputs: dict[str, Tensor], real: Tensor, embeddings: nn.Module
+) -> Tensor:
+    """[rows, width]: true at the first separator of each row that will be cut, and nowhere before it."""
+    if config.sep_token_id is None:
+        return torch.zeros_like(real, dtype=torch.bool)
+    vectors, length = inputs["inputs_embeds"], real.sum(1, keepdim=True)
+    separator = embeddings(torch.tensor([config.sep_token_id], device=real.device)).to(vectors.dtype)
+    found = (vectors == separator).all(-1) & (real > 0)
+    # Every text ends with a separator. If that one is not found, the vectors were changed, as by noise or scaling.
+    known = (found & (real.cumsum(1) == length)).any(1, keepdim=True) | (length <= config.max_seq_length)
+    if known.all():
+        return found
+    if "token_type_ids" not in inputs or config.type_vocab_size < 2 or config.pair_separators != 1:
+        raise ValueError(
+            f"This classifier cuts texts to {config.max_seq_length} tokens around their separators, and cannot find "
+            "those in these inputs_embeds. Pass the texts' input_ids as well: they serve only to choose the cut."
+        )
+    first_length = ((inputs["token_type_ids"] == 0) * real).sum(1, keepdim=True)
+    return torch.where(known, found, real.cumsum(1) == first_length)

@@ -7,6 +7,7 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
 from bert_hf.hub.card import write_card
+from bert_hf.hub.configs import our_config
 from bert_hf.model import BertHFConfig
 
 SIZE = {
@@ -33,6 +34,11 @@ CLASSIFIER = {
     "id2label": {0: "no", 1: "007", 2: "a|b"},
     "text_columns": ["premise", "hypothesis"],
 }
+BACKBONES = {
+    "deberta-v2": {"relative_attention": True, "position_buckets": 8, "pos_att_type": ["p2c", "c2p"]},
+    "electra": {"embedding_size": 8},
+    "mpnet": {},
+}
 TEXTS = ["Sì, a good film.", "perche\u0301 no"]
 
 
@@ -46,6 +52,12 @@ def scrambled(model):
 
 def ours(model_class, **layout):
     return scrambled(model_class(BertHFConfig(**SIZE | layout)))
+
+
+def wrapped(model_class, model_type, **changes):
+    """One of our models around a stock encoder."""
+    config = our_config(model_type, {"model_type": model_type, **SIZE, **BACKBONES[model_type]})
+    return ours(model_class, **config.to_diff_dict() | {"sep_token_id": 3} | changes)
 
 
 def stock(auto_class, model_type, **changes):

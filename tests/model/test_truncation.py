@@ -13,8 +13,8 @@ CLS, SEP = 2, 3
 def shortened(ids, **config):
     mask = torch.tensor([[0] * 3 + [1] * len(ids) + [0] * 2])
     ids = torch.tensor([[0] * 3 + ids + [0] * 2])
-    kept, mask, _ = truncate(BertHFConfig(sep_token_id=SEP, **config), ids, mask, None)
-    return kept[mask > 0].tolist()
+    cut = truncate(BertHFConfig(sep_token_id=SEP, **config), {"input_ids": ids, "attention_mask": mask}, None)
+    return cut["input_ids"][cut["attention_mask"] > 0].tolist()
 
 
 @pytest.mark.parametrize(
