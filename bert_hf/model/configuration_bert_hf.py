@@ -2,8 +2,18 @@
 
 from typing import Any, Literal
 
-from huggingface_hub.dataclasses import strict
-from transformers import PreTrainedConfig
+import transformers
+
+# A checkpoint's copy of this code runs where no installer has checked versions. So this stands before other imports.
+LEAST_TRANSFORMERS = "5.17"
+if [*map(int, transformers.__version__.split(".")[:2])] < [*map(int, LEAST_TRANSFORMERS.split("."))]:
+    raise ImportError(
+        f"This model needs transformers {LEAST_TRANSFORMERS} or newer, and {transformers.__version__} is installed. "
+        f'Run: pip install --upgrade "transformers>={LEAST_TRANSFORMERS}"'
+    )
+
+from huggingface_hub.dataclasses import strict  # noqa: E402
+from transformers import PreTrainedConfig  # noqa: E402
 
 FORMAT_VERSION = 1
 AUTO_CLASSES = {

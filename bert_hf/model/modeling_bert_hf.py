@@ -10,6 +10,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from .configuration_bert_hf import BertHFConfig  # first, since it checks the version of transformers
+
+# isort: split
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -20,7 +23,6 @@ from transformers.utils import ModelOutput, can_return_tuple
 
 from .attention import Attention, attention_over
 from .backbone import run_backbone
-from .configuration_bert_hf import BertHFConfig
 from .kernels import compute_dtype, dropout, free_dropout_masks
 from .layers import Block, Embeddings, MaskedTokenHead, NextSentenceHead, norm_for, rotations
 from .padding import first_states, text_starts
