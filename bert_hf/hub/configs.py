@@ -17,6 +17,10 @@ _NOT_OF_THE_ENCODER = {
     "architectures", "auto_map", "custom_pipelines", "dtype", "torch_dtype", "transformers_version",
     "attn_implementation", "experts_implementation", "return_dict", "id2label", "label2id", "problem_type",
 }  # fmt: skip
+_FIRST_BERT_FIELDS = {
+    "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size",
+    "max_position_embeddings", "type_vocab_size",
+}  # fmt: skip
 _PRE_NORM_BACKBONES = {"esm", "eurobert", "megatron-bert", "modernbert", "roberta-prelayernorm", "xlm-roberta-xl"}
 
 
@@ -33,9 +37,14 @@ def read_config(name: str | Path) -> dict[str, Any]:
             f"{name} is neither a folder nor a Hub model within reach. Check the spelling and the connection, and "
             f"for a private model run `hf auth login`. ({first_line(error)})"
         ) from error
-    if "model_type" not in fields:
+    if "model_type" not in fields and not predates_model_types(fields):
         raise InputError(f"{name} has no config.json with a model_type. Give the folder of a saved model.")
     return fields
+
+
+def predates_model_types(fields: dict[str, Any]) -> bool:
+    """Whether this config is in the form of Google's first BERT releases. Only the weights can tell if it is BERT."""
+    return "model_type" not in fields and fields.keys() >= _FIRST_BERT_FIELDS
 
 
 def our_config(name: str | Path, saved: dict[str, Any]) -> BertHFConfig:

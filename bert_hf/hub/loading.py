@@ -5,21 +5,21 @@ import logging
 import pickle
 import re
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
-from transformers import AutoConfig, AutoModel, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoConfig, AutoModel, AutoTokenizer, BertConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import cached_file
 from transformers.utils import logging as transformers_logging
 
 import bert_hf.model
 from bert_hf.errors import InputError, first_line
-from bert_hf.hub.configs import checked_config, our_config, read_config
+from bert_hf.hub.configs import checked_config, our_config, predates_model_types, read_config
 from bert_hf.hub.families import FAMILIES
 from bert_hf.model import BertHFConfig, BertHFForMaskedLM, BertHFForSequenceClassification, BertHFModel
 from bert_hf.model.configuration_bert_hf import AUTO_CLASSES
@@ -39,7 +39,7 @@ _CLASSIFIER_FIELDS = {
 
 def load_config(name: str | Path) -> BertHFConfig:
     """Our config for a folder or a Hub model, without its weights. `max_position_embeddings` is the usable length."""
-    return our_config(name, read_config(name))
+    return our_config(name, _config_with_type(name))
 
 
 def is_classifier(config: BertHFConfig) -> bool:
@@ -58,7 +58,7 @@ def load_model(
     With `new_head`, a classifier gets a fresh head, and a pretraining model gets the heads that the checkpoint lacks.
     Without it, a missing head is an error.
     """
-    saved = read_config(name)
+    saved = _config_with_type(name)
     source = our_config(name, saved)
     classifies = issubclass(model_class, BertHFForSequenceClassification)
     if classifies and not new_head and not is_classifier(source):
@@ -121,7 +121,8 @@ def load_tokenizer(name: str | Path, trust_remote_code: bool = False) -> PreTrai
     own_code = f"The tokenizer of {name} needs its repo's own code. Read that code, then pass --trust_remote_code."
     try:
         with quiet_transformers():
-            tokenizer = AutoTokenizer.from_pretrained(str(name), trust_remote_code=bool(trust_remote_code))
+            options = _first_bert_options(name)
+            tokenizer = AutoTokenizer.from_pretrained(str(name), trust_remote_code=bool(trust_remote_code), **options)
     except Exception as error:  # the tokenizers library raises plain Exception
         if "trust_remote_code" in str(error):
             raise InputError(own_code) from error
@@ -133,7 +134,43 @@ def load_tokenizer(name: str | Path, trust_remote_code: bool = False) -> PreTrai
         raise InputError(own_code)
     if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
         raise InputError(f"{name} has no tokenizer files. Save the model's tokenizer there with save_pretrained.")
+    if not tokenizer.is_fast:
+        raise InputError(
+            f"{name} has a slow tokenizer, {type(tokenizer).__name__}, written in Python. bert-hf needs a fast one, "
+            "from the tokenizers library. Choose a model that has a tokenizer.json."
+        )
     return tokenizer
+
+
+def _first_bert_options(name: str | Path) -> dict[str, Any]:
+    """What AutoTokenizer cannot find out from a BERT folder that has no model_type and no tokenizer settings."""
+    with suppress(InputError):  # a tokenizer's folder need not hold a model
+        if predates_model_types(read_config(name)) and (vocabulary := _file(name, "vocab.txt")):
+            if _file(name, "tokenizer_config.json") or _file(name, "tokenizer.json"):
+                return {"config": BertConfig()}
+            # Lowercasing, the default, would put a cased vocabulary's capitals out of reach.
+            cased = re.search(r"^(##)?[A-Z][a-z]*$", Path(vocabulary).read_text("utf-8"), re.MULTILINE)
+            return {"config": BertConfig(), "do_lower_case": not cased}
+    return {}
+
+
+def _config_with_type(name: str | Path) -> dict[str, Any]:
+    """A config with no model_type counts as BERT's only if nothing else could have written the folder."""
+    saved = read_config(name)
+    if "model_type" in saved:
+        return saved
+    with _reading_weights(name):
+        names = {key.rpartition(".")[0] for key in _read_weights(name)}
+    norm = "encoder.layer.0.attention.output.LayerNorm"
+    # Bare, RoBERTa and ELECTRA have BERT's weight names too. The first pads with id 1, and the second has no pooler.
+    bare_bert = {norm, "pooler.dense"} <= names and not saved.get("pad_token_id") and _file(name, "vocab.txt")
+    other_classes = [kind for kind in saved.get("architectures") or () if not re.match("Bert(For|Model)", kind)]
+    if other_classes or not (f"bert.{norm}" in names or bare_bert):
+        raise InputError(
+            f"The config.json of {name} has no model_type, and the folder is not clearly BERT's. "
+            'Add the type to that file, such as "model_type": "roberta".'
+        )
+    return saved | {"model_type": "bert"}
 
 
 @contextmanager
@@ -159,7 +196,7 @@ def _require_none(name: str | Path, fault: str, keys: Collection[str]) -> None:
 
 def _our_weights(name: str | Path, model_type: str, config: BertHFConfig) -> dict[str, Tensor]:
     """The checkpoint's tensors under the names that they have in our models with a head."""
-    try:
+    with _reading_weights(name):
         if model_type == BertHFConfig.model_type:
             weights = _read_weights(name)
             bare = not any(key.startswith("encoder.") for key in weights)
@@ -168,18 +205,28 @@ def _our_weights(name: str | Path, model_type: str, config: BertHFConfig) -> dic
             weights = FAMILIES[model_type].our_weights(_read_weights(name), config)
         else:
             weights = _backbone_weights(name, config.backbone)
-    except (OSError, RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
-        raise InputError(f"Cannot read the weights of {name}. Copy or download them again. ({error})") from error
     if config.tie_word_embeddings and "mlm.decoder.weight" in weights:
         weights.setdefault(_TOKEN_EMBEDDINGS, weights.pop("mlm.decoder.weight"))
     return weights
 
 
+@contextmanager
+def _reading_weights(name: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
+        raise InputError(f"Cannot read the weights of {name}. Copy or download them again. ({error})") from error
+
+
+def _file(name: str | Path, filename: str) -> str | None:
+    return cached_file(str(name), filename, _raise_exceptions_for_missing_entries=False)
+
+
 def _read_weights(name: str | Path) -> dict[str, Tensor]:
     for filename in ("model.safetensors", "pytorch_model.bin"):
-        if path := cached_file(str(name), filename, _raise_exceptions_for_missing_entries=False):
+        if path := _file(name, filename):
             return load_state_dict(path)
-        if path := cached_file(str(name), f"{filename}.index.json", _raise_exceptions_for_missing_entries=False):
+        if path := _file(name, f"{filename}.index.json"):
             shards = set(json.loads(Path(path).read_bytes())["weight_map"].values())
             return {k: v for shard in shards for k, v in load_state_dict(cached_file(str(name), shard)).items()}
     raise InputError(f"{name} has neither model.safetensors nor pytorch_model.bin. Give a trained PyTorch model.")

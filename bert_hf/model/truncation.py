@@ -38,7 +38,7 @@ def truncate(config: BertHFConfig, inputs: dict[str, Tensor], embeddings: nn.Mod
     real = tokens.new_ones(tokens.shape[:2], dtype=torch.long) if mask is None else mask.long()
     length = real.sum(1, keepdim=True)
     if "input_ids" in inputs:
-        separators = tokens == config.sep_token_id
+        separators: Any = tokens == config.sep_token_id
     else:
         separators = _embedded_separators(config, inputs, real, embeddings)
     separators_so_far = (separators * real).cumsum(1)
@@ -59,6 +59,7 @@ def _embedded_separators(
     config: BertHFConfig, inputs: dict[str, Tensor], real: Tensor, embeddings: nn.Module
 ) -> Tensor:
     """[rows, width]: true at the first separator of each row that will be cut, and nowhere before it."""
+    assert config.max_seq_length is not None
     if config.sep_token_id is None:
         return torch.zeros_like(real, dtype=torch.bool)
     vectors, length = inputs["inputs_embeds"], real.sum(1, keepdim=True)

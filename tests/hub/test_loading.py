@@ -2,6 +2,7 @@ import json
 import logging
 
 import pytest
+import sentencepiece
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -11,7 +12,8 @@ from transformers import AutoModel, AutoModelForMaskedLM, AutoModelForPreTrainin
 from bert_hf.errors import InputError
 from bert_hf.hub.loading import load_config, load_model, load_tokenizer
 from bert_hf.model import BertHFForPreTraining, BertHFForSequenceClassification, BertHFModel
-from tests.hub.models import packed, padded, stock, tokenizer
+from tests.hub.models import BACKBONES, packed, padded, stock, tokenizer
+from tests.support import classify_tiny
 
 FAMILIES = ["bert", "roberta", "xlm-roberta", "distilbert", "modernbert"]
 
@@ -137,7 +139,7 @@ def test_only_our_classifiers_count_as_trained(saved, tmp_path):
 @pytest.mark.parametrize(
     "model_type, changes, length",
     [
-        ("deberta-v2", {"relative_attention": True, "position_buckets": 8, "pos_att_type": ["p2c", "c2p"]}, 48),
+        ("deberta-v2", BACKBONES["deberta-v2"], 48),
         ("electra", {"embedding_size": 8}, 48),
         ("mpnet", {}, 46),
         ("modernbert", {"mlp_bias": True}, 48),
@@ -227,6 +229,63 @@ def test_a_tokenizers_own_code_is_not_run_or_skipped_unasked(bert, tmp_path):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"auto_map": {"AutoTokenizer": [None, "own.Own"]}}))
     (tmp_path / "own.py").write_text("raise SystemExit")
     with pytest.raises(InputError, match="--trust_remote_code"):
+        load_tokenizer(tmp_path)
+
+
+def test_deberta_v3_loads_from_its_sentencepiece_model_alone(tmp_path, corpus, reviews):
+    folder = tmp_path / "deberta"
+    stock(AutoModel, "deberta-v2", **BACKBONES["deberta-v2"]).save_pretrained(folder)
+    specials = {"pad_piece": "[PAD]", "bos_piece": "[CLS]", "eos_piece": "[SEP]", "unk_piece": "[UNK]"}
+    with (folder / "spm.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            input=corpus, model_writer=file, vocab_size=45, pad_id=0, bos_id=1, eos_id=2, unk_id=3, **specials
+        )
+    (folder / "tokenizer_config.json").write_text('{"do_lower_case": false, "vocab_type": "spm"}')
+    text = "the story is splendid"
+    expected = [1, *sentencepiece.SentencePieceProcessor(str(folder / "spm.model")).encode(text), 2]
+    assert load_tokenizer(folder).encode(text) == expected
+    assert transformers.AutoTokenizer.from_pretrained(folder).encode(text) == expected
+    classify_tiny(folder, reviews, tmp_path / "classifier", max_steps=1)
+    assert load_tokenizer(tmp_path / "classifier").encode(text) == expected
+
+
+def save_without_model_type(model, folder, words=("the", "film")):
+    model.save_pretrained(folder)
+    fields = json.loads((folder / "config.json").read_text())
+    kept = {key: value for key, value in fields.items() if key not in ("model_type", "architectures")}
+    (folder / "config.json").write_text(json.dumps(kept))
+    (folder / "vocab.txt").write_text("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words]))
+
+
+@pytest.mark.parametrize("auto_class", [AutoModel, AutoModelForPreTraining])
+def test_bert_loads_without_a_model_type(auto_class, tmp_path):
+    reference = stock(auto_class, "bert")
+    save_without_model_type(reference, tmp_path)
+    assert load_config(tmp_path).backbone is None
+    assert max(largest_differences(load_model(BertHFModel, tmp_path), reference.base_model)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "words, settings, first", [((), None, 5), (("The",), None, 7), (("The",), '{"do_lower_case": true}', 5)]
+)
+def test_its_tokenizer_keeps_case_if_its_vocabulary_does(words, settings, first, tmp_path):
+    save_without_model_type(stock(AutoModel, "bert"), tmp_path, ("the", "film", *words))
+    if settings:
+        (tmp_path / "tokenizer_config.json").write_text(settings)
+    assert load_tokenizer(tmp_path).encode("The film") == [2, first, 6, 3]
+
+
+@pytest.mark.parametrize("auto_class", [AutoModel, AutoModelForMaskedLM])
+@pytest.mark.parametrize("model_type", ["roberta", "electra", "megatron-bert"])
+def test_berts_relatives_are_not_taken_for_it(model_type, auto_class, tmp_path):
+    save_without_model_type(stock(auto_class, model_type), tmp_path)
+    with pytest.raises(InputError, match="no model_type, and the folder is not clearly BERT's"):
+        load_config(tmp_path)
+
+
+def test_a_slow_tokenizer_is_refused(tmp_path):
+    transformers.ByT5Tokenizer().save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="slow tokenizer, ByT5Tokenizer.* needs a fast one"):
         load_tokenizer(tmp_path)
 
 
