@@ -1,7 +1,7 @@
 """Rows kept as a memory-mapped Arrow file, found again by the content that they were read from."""
 
 import json
-import os
+import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
@@ -11,9 +11,11 @@ import xxhash
 
 from bert_hf.data.reading.files import BLOCK_BYTES, format_suffix, reading
 from bert_hf.data.reading.source import Source, cornell_copies
-from bert_hf.errors import InputError
+from bert_hf.errors import WriteError
+from bert_hf.files.atomic import atomic_write, unfinished_writes
 
-_VERSION = 4  # raise it whenever the same files would be read differently
+_VERSION = 5  # raise it whenever the same files would be read differently
+_ROWS, _DETAILS = "rows.arrow", "details.json"
 
 
 class Reader(Protocol):
@@ -31,25 +33,37 @@ def cached(source: Source, options: list[Any], make_reader: Callable[[], Reader]
     from filelock import FileLock
 
     folder = Path(datasets.config.HF_DATASETS_CACHE, "bert_hf", _key(source, options))
+    mend = "HF_DATASETS_CACHE moves the cache to another folder."
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / "lock"):
+            details = _details_if_whole(folder) or _build(folder, make_reader())
+    except WriteError as error:
+        raise WriteError(f"{error} {mend}") from error
     except OSError as error:
-        raise InputError(f"The cache cannot be written ({error}). Set HF_DATASETS_CACHE to another folder.") from error
-    rows, details = folder / "rows.arrow", folder / "details.json"
-    with FileLock(folder / "lock"):
-        if not (rows.exists() and details.exists()):
-            unfinished = folder / "rows.unfinished"
-            try:
-                reader = make_reader()
-                fingerprint = _write(reader, unfinished)
-                rows.unlink(missing_ok=True)
-                details.write_text(json.dumps({"fingerprint": fingerprint, **reader.details()}))
-                unfinished.replace(rows)  # last, so that the rows vouch for the details
-            finally:
-                unfinished.unlink(missing_ok=True)
-    found = json.loads(details.read_text())
-    table = datasets.table.MemoryMappedTable.from_file(str(rows))
-    return {"dataset": datasets.Dataset(table, fingerprint=found["fingerprint"]), **found}
+        raise WriteError(f"Cannot write {folder}: {error.strerror or error}. {mend}") from error
+    table = datasets.table.MemoryMappedTable.from_file(str(folder / _ROWS))
+    return {"dataset": datasets.Dataset(table, fingerprint=details["fingerprint"]), **details}
+
+
+def _details_if_whole(folder: Path) -> dict[str, Any] | None:
+    """Checks the rows by their content: Arrow reads zeroed bytes, or a file cut between two batches, without a word."""
+    try:
+        details = json.loads((folder / _DETAILS).read_bytes())
+        return details if details.pop("rows_hash") == _file_hash(folder / _ROWS) else None
+    except (OSError, ValueError, KeyError):
+        return None
+
+
+def _build(folder: Path, reader: Reader) -> dict[str, Any]:
+    for leftover in unfinished_writes(folder):
+        shutil.rmtree(leftover)
+    with atomic_write(folder / _ROWS) as path:
+        details = {"fingerprint": _write(reader, path), **reader.details()}
+        rows_hash = _file_hash(path)
+    with atomic_write(folder / _DETAILS) as path:
+        path.write_text(json.dumps(details | {"rows_hash": rows_hash}))
+    return details
 
 
 def _key(source: Source, options: list[Any]) -> str:
@@ -74,14 +88,14 @@ def _file_hash(path: Path) -> str:
 
 
 def _write(reader: Reader, path: Path) -> str:
-    """Returns a hash of the rows themselves, which compressing a file or changing its line ends leaves as it was."""
+    """Returns a hash of the rows themselves, which compressing a file or changing its line ends leaves as it was.
+
+    A run records this fingerprint and resumes only if it is the same, so the way it is computed must never change.
+    """
     digests = {name: xxhash.xxh3_128() for name in reader.schema.names}
-    with path.open("wb") as file:
-        with pa.ipc.new_stream(file, reader.schema) as writer:
-            for batch in reader.batches():
-                writer.write_batch(pa.RecordBatch.from_pydict(batch, reader.schema))
-                for name, digest in digests.items():
-                    digest.update("\0".join([*map(str, batch[name]), ""]).encode())
-        file.flush()
-        os.fsync(file.fileno())
+    with path.open("wb") as file, pa.ipc.new_stream(file, reader.schema) as writer:
+        for batch in reader.batches():
+            writer.write_batch(pa.RecordBatch.from_pydict(batch, reader.schema))
+            for name, digest in digests.items():
+                digest.update("\0".join([*map(str, batch[name]), ""]).encode())
     return xxhash.xxh3_64_hexdigest(b"".join(digest.digest() for digest in digests.values()))
