@@ -1,7 +1,7 @@
 """Each command's arguments. They stand apart from the commands, so that `--help` and `inspect` import no torch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from bert_hf.errors import InputError
@@ -31,12 +31,12 @@ class FileArguments:
             dataset_config_name=None if files else getattr(self, "dataset_config_name", None),
             encoding=self.encoding,
             column_names=tuple(self.column_names) if self.column_names else None,
+            output_dir=getattr(self, "output_dir", None),
         )
 
     def split_source(self, files: str | Sequence[str], split: str) -> "Source":
         """The files given for a split. Of a saved data set with several splits, that one and never `train`."""
-        source = self.source(files)
-        return source.with_split(split) or replace(source, split=split)
+        return self.source(files).at_split(split, getattr(self, f"{split}_split_name", None))
 
 
 @dataclass(kw_only=True)
@@ -44,11 +44,19 @@ class TrainingDataArguments(FileArguments):
     train_file: list[str] | None = flag("Files, folders or globs. A folder with the two Cornell files is Cornell.")
     dataset_name: str | None = flag("A Hub data set, in place of --train_file.")
     dataset_config_name: str | None = flag("The Hub data set's configuration.")
+    train_split_name: str | None = flag("The split of a Hub or saved data set to read (default: train).")
+
+    def training_source(self) -> "Source":
+        if self.train_file and self.dataset_name:
+            raise InputError("Give either --train_file or --dataset_name.")
+        if self.dataset_config_name and not self.dataset_name:
+            raise InputError("--dataset_config_name belongs to a Hub data set. Give --dataset_name, or leave it out.")
+        return self.source(self.train_file).at_split("train", self.train_split_name)
 
 
 @dataclass(kw_only=True)
 class LabelArguments:
-    label_column_name: str | None = flag("The label column. Found if unambiguous.")
+    label_column_name: str | None = flag("The label column, or 0/1 columns as in a,b,c. Found if unambiguous.")
     problem_type: ProblemType | None = flag("By default classes, or multi-label where the labels are lists.")
     keep_labels_apart: bool = flag("Keep labels apart that differ only by case or spaces, or as 1 and 1.0.", False)
 
@@ -62,6 +70,7 @@ class RunArguments(TrainingDataArguments):
     model_name_or_path: str | None = flag("The folder or Hub model to start from.")
     validation_file: list[str] | None = flag("Held-out data. By default a seeded share of the training data.")
     validation_split_percentage: float | None = flag("That share, in per cent. 0 trains on everything.")
+    validation_split_name: str | None = flag("The data set's split to validate on (default: validation or dev).")
     max_seq_length: int | None = flag("The most tokens in a sample, special tokens included.")
     max_train_samples: int | None = flag("Train on a seeded subset of this many samples.")
     max_eval_samples: int | None = flag("Evaluate on a seeded subset of this many samples.")
@@ -74,18 +83,16 @@ class RunArguments(TrainingDataArguments):
     # Any field of transformers.TrainingArguments, such as {"learning_rate": 1e-3}. On the command line, plain flags.
     training: dict[str, Any] = field(default_factory=dict)
 
-    def training_source(self) -> "Source":
-        if self.train_file and self.dataset_name:
-            raise InputError("Give either --train_file or --dataset_name.")
-        return self.source(self.train_file)
-
     def held_out_source(self, split: Literal["validation", "test"]) -> "Source | None":
         """The split's own files, or else that split of the data set that is trained on."""
-        files = getattr(self, f"{split}_file")
+        files, name = getattr(self, f"{split}_file"), getattr(self, f"{split}_split_name")
         if files:
             return self.split_source(files, split)
-        own_share = split == "validation" and self.validation_split_percentage is not None
-        return None if own_share else self.training_source().with_split(split)
+        if split == "validation" and self.validation_split_percentage is not None:
+            if name:
+                raise InputError("Give either --validation_split_name or --validation_split_percentage.")
+            return None
+        return self.training_source().with_split(split, name, getattr(self, "label_column_name", None))
 
 
 @dataclass(kw_only=True)
@@ -113,6 +120,7 @@ class ClassifyArguments(LabelArguments, RunArguments):
     """Fine-tune a text classifier. Recipe: sentiment."""
 
     test_file: list[str] | None = flag("Scored once, with the best model.")
+    test_split_name: str | None = flag("The data set's split to score (default: test).")
     truncation: Literal["head_tail", "head", "tail"] | None = flag("What a long text keeps (default: head_tail).")
     pooling: Literal["last4", "cls", "mean"] | None = flag("What the head reads (default: last4).")
     class_weights: str | None = flag("'balanced', or a weight for each label, as in spam=5,ham=1.")
@@ -141,6 +149,7 @@ class EvaluateArguments(InferenceArguments):
     """Score a saved classifier on labelled texts."""
 
     test_file: list[str] | None = flag("The labelled texts.")
+    test_split_name: str | None = flag("The split to score, if --test_file is a saved data set (default: test).")
     label_column_name: str | None = flag("The label column. By default the one that the model was trained on.")
     output_dir: str | None = flag("Also write the per-class table, the confusion matrix and the mistakes there.")
 

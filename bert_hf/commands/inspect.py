@@ -4,12 +4,14 @@ from collections import Counter
 from typing import Any
 
 from bert_hf.arguments import InspectArguments
-from bert_hf.data.labels import REGRESSION, Cell, LabelColumn, Labels, numbers
+from bert_hf.data.labels import REGRESSION, Cell, LabelColumn, Labels, numbers, withheld_labels_error
 from bert_hf.data.reading import Source, open_table
+from bert_hf.data.reading.class_layouts import find_class_layout
 from bert_hf.data.reading.columns import NoLabelColumn, find_text_columns
 from bert_hf.data.reading.corpus import CorpusReader
 from bert_hf.data.reading.examples import ExampleReader
 from bert_hf.data.reading.tables import is_plain_text
+from bert_hf.errors import InputError
 
 _SHOWN_ROWS = 5
 _SHOWN_CHARACTERS = 200
@@ -17,11 +19,11 @@ _SHOWN_CHARACTERS = 200
 
 def inspect(arguments: InspectArguments) -> dict[str, Any]:
     """Describes labelled rows as `classify` would read them, and anything else as `pretrain` would."""
-    source = arguments.source(arguments.train_file)
+    source = arguments.training_source()
     names = arguments.text_column_names or []
     needs_labels = arguments.label_column_name or arguments.problem_type
     if not needs_labels and any(is_plain_text(source, origin) for origin in source.origins()):
-        return _describe_corpus(source, names)
+        return _describe_text_files(source, names, arguments)
     try:
         reader = ExampleReader(source, names, arguments.label_column_name)
     except NoLabelColumn as error:
@@ -32,6 +34,17 @@ def inspect(arguments: InspectArguments) -> dict[str, Any]:
         columns = {"columns": table.columns, "text_columns": names, "label_column": None, "note": str(error)}
         return columns | _describe_corpus(source, names)
     return _describe_examples(reader, arguments)
+
+
+def _describe_text_files(source: Source, names: list[str], arguments: InspectArguments) -> dict[str, Any]:
+    """Where their paths name classes they may be meant for either command, so both readings are given."""
+    corpus = _describe_corpus(source, names)
+    try:
+        if find_class_layout(source):
+            return _describe_examples(ExampleReader(source, names, None), arguments) | {"as_corpus": corpus}
+    except InputError as error:
+        return corpus | {"note": f"`classify` would refuse this. {error}"}
+    return corpus
 
 
 def _describe_corpus(source: Source, names: list[str]) -> dict[str, Any]:
@@ -58,7 +71,9 @@ def _describe_examples(reader: ExampleReader, arguments: InspectArguments) -> di
         places.setdefault(cell, f"{file}, row {number}")
         if len(first_rows) < _SHOWN_ROWS:
             first_rows.append((texts, cell))
-    column = LabelColumn(counts, reader.has_label_lists, places.__getitem__)
+    if not counts:
+        raise withheld_labels_error(reader.source)
+    column = LabelColumn(counts, reader.has_label_lists, places.__getitem__, reader.class_names)
     labels = Labels.of_column(column, arguments.problem_type, arguments.keep_labels_apart)
 
     read_as: dict[Cell, Any]
@@ -79,7 +94,7 @@ def _describe_examples(reader: ExampleReader, arguments: InspectArguments) -> di
         "label_column": reader.label_column,
         "problem_type": labels.problem_type,
         **summary,
-        "skipped": dict(reader.skipped),
+        "skipped": dict(+reader.skipped),
         "first_rows": [
             dict(zip(reader.schema.names, [*map(_shortened, texts), read_as[cell]], strict=False))
             for texts, cell in first_rows

@@ -9,6 +9,7 @@ from unicodedata import normalize
 import numpy as np
 
 from bert_hf.data.reading import Examples
+from bert_hf.data.reading.withheld import is_minus_one
 from bert_hf.errors import InputError
 
 SINGLE_LABEL = "single_label_classification"
@@ -20,6 +21,7 @@ Cell = tuple[str, ...]  # the labels of one row, as written
 _PLAIN_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)")
 _HALF_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 _MOST_FRACTIONAL_CLASSES = 20  # half stars and codes such as 1.10 are classes; more of them are measurements
+_FEWEST_ROWS_TO_JUDGE = 10  # in a smaller sample, any label may stand alone
 
 
 @dataclass
@@ -29,13 +31,16 @@ class LabelColumn:
     counts: Counter[Cell]
     has_lists: bool
     place: Callable[[Cell], str]  # the file and row in which a cell first stands
+    class_names: list[str] | None = None  # in the order of their ids, where the data declares its classes
 
     @classmethod
     def of(cls, examples: Examples) -> "LabelColumn":
         def place(cell: Cell) -> str:
             return examples.place(next(index for index, other in enumerate(_cells(examples)) if other == cell))
 
-        return cls(Counter(_cells(examples)), examples.has_label_lists, place)
+        if not len(examples.dataset):
+            raise withheld_labels_error(examples.file_names[0])
+        return cls(Counter(_cells(examples)), examples.has_label_lists, place, examples.class_names)
 
     def separator(self) -> str | None:
         """What stands between several labels in one cell. A comma comes last, as it may be part of a label."""
@@ -67,6 +72,13 @@ class Labels:
             return cls(REGRESSION, ["value"], keep_apart)
 
         labels = cls(problem_type or (MULTI_LABEL if column.has_lists else SINGLE_LABEL), [], keep_apart)
+        if column.class_names:
+            # The data lists these as different classes, so they stay apart however alike they are spelt.
+            labels.keep_apart |= len(set(map(labels._key, column.class_names))) < len(column.class_names)
+            labels.names = list(column.class_names)
+            used = set().union(*labels.classes(column).values())
+            _refuse_single_class(column, [labels.names[number] for number in used])
+            return labels
         spellings: defaultdict[str, Counter[str]] = defaultdict(Counter)
         for cell, written in labels._split(column).items():
             for spelling in written:
@@ -82,14 +94,12 @@ class Labels:
                 if len(counts) > 1 and spelling != name
             ]
         labels.names.sort(key=_natural_order)
-        if len(labels.names) < 2:
-            raise InputError(
-                f"{first_place}: there is only one class or none, {labels.names}, and a classifier needs two. "
-                "Add rows of another class, or check --label_column_name."
-            )
+        _refuse_single_class(column, labels.names)
         _refuse_flags(column, labels.names)
         if problem_type is None and not column.has_lists:
             _refuse_unlikely_classes(column, labels.names)
+            _refuse_ids(column, labels.names)
+            _refuse_stray_number(column)
         return labels
 
     def encode(self, examples: Examples) -> np.ndarray:
@@ -135,6 +145,22 @@ class Labels:
             cell: _parts(cell[0], separator) if separator and self._key(cell[0]) not in known else cell
             for cell in column.counts
         }
+
+
+def are_withheld(examples: Examples, trained: Labels | None = None) -> bool:
+    """Whether held-out examples have -1 in place of every label, as the test splits of benchmarks do.
+
+    Pass the model's labels as `trained`: where -1 is one of its classes, such rows are real.
+    """
+    if not len(examples.dataset):  # the reader drops the -1 of a ClassLabel, which is never a class
+        return True
+    if trained and any(map(is_minus_one, trained.names)):
+        return False
+    return all(len(cell) == 1 and is_minus_one(cell[0]) for cell in _cells(examples))
+
+
+def withheld_labels_error(name: object) -> InputError:
+    return InputError(f"{name}: the labels are withheld (all are -1 or empty). Choose a split that has labels.")
 
 
 def numbers(column: LabelColumn) -> dict[Cell, float]:
@@ -196,6 +222,36 @@ def _are_numbers(names: Iterable[str]) -> bool:
     return all(_number(name, ".", ",") is not None or _number(name, ",", ".") is not None for name in names)
 
 
+def _refuse_single_class(column: LabelColumn, names: list[str]) -> None:
+    if len(names) < 2:
+        raise InputError(
+            f"{column.place(next(iter(column.counts)))}: there is only one class or none, {names}, and a classifier "
+            "needs two. Add rows of another class, or check --label_column_name."
+        )
+
+
+def _refuse_ids(column: LabelColumn, names: list[str]) -> None:
+    rows = column.counts.total()
+    if len(names) >= _FEWEST_ROWS_TO_JUDGE and rows < 2 * len(names):
+        raise InputError(
+            f"{column.place(next(iter(column.counts)))}: {rows:,} rows have {len(names):,} different labels, such as "
+            f"{names[:3]}, so these look like ids and not classes. Choose another column with --label_column_name"
+            f"{f', pass --problem_type {REGRESSION} to predict a number' if _are_numbers(names) else ''}, "
+            f"or pass --problem_type {SINGLE_LABEL} if they are classes with very few rows each."
+        )
+
+
+def _refuse_stray_number(column: LabelColumn) -> None:
+    """A number that stands once among classes of words is a count or a sum, whatever language its row is in."""
+    numbered = [cell for cell in column.counts if _are_numbers(cell)]
+    single = [cell for cell, count in column.counts.items() if count == 1]
+    if len(numbered) == 1 and numbered == single and column.counts.total() >= _FEWEST_ROWS_TO_JUDGE:
+        raise InputError(
+            f"{column.place(numbered[0])}: the label {numbered[0][0]!r} is the only number among words, as in a row of "
+            f"totals. Delete the row, or pass --problem_type {SINGLE_LABEL} if it is a class."
+        )
+
+
 def _refuse_flags(column: LabelColumn, names: list[str]) -> None:
     """[0, 1, 0] would be read as the two labels 0 and 1."""
     lengths = set(map(len, column.counts))
@@ -204,7 +260,7 @@ def _refuse_flags(column: LabelColumn, names: list[str]) -> None:
         cell = next(iter(column.counts))
         raise InputError(
             f"{column.place(cell)}: {list(cell)} has a flag for each class. List the labels that apply instead, "
-            'such as ["joy", "pride"] or [0, 4].'
+            'such as ["joy", "pride"] or [0, 4], or give each class a column of its own.'
         )
 
 

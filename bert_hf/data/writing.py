@@ -8,7 +8,6 @@ import math
 import pickle
 import re
 import tempfile
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -17,16 +16,16 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 
-from bert_hf.data.reading.cells import NUMBER
-from bert_hf.data.reading.files import COMPRESSIONS, data_files, format_suffix, matching_paths
+from bert_hf.data.reading.files import COMPRESSIONS, format_suffix
+from bert_hf.data.reading.finding import files_below, matching_paths
+from bert_hf.data.reading.formulas import guarded
 from bert_hf.errors import InputError
+from bert_hf.files.atomic import atomic_write
 
 Batches = Iterable[dict[str, list[Any]]]
 
 _SHEET_ROWS = 1_048_576
 _SHEET_CELL_CHARACTERS = 32_767
-# What a spreadsheet would work out. Labels such as -1, -0.5, +ve and -- are let through: they can do nothing.
-_FORMULA = re.compile(rf"\s*(=|@|(?!({NUMBER.pattern}|[-+]+\w*)\s*$)[-+])")
 _NOT_XML = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]")
 
 
@@ -39,7 +38,9 @@ def write_table(path: str | Path, batches: Batches, inputs: Sequence[str] = ()) 
             f"{path}: the name does not say which format to write. End it in {', '.join(_WRITERS)}; "
             f"the text formats may go on with {', '.join(COMPRESSIONS)}."
         )
-    _refuse_inputs(path, inputs)
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path} is not a file. Choose another --output_file.")
+    refuse_overwriting_inputs([path], inputs)
     count = 0
 
     def counted() -> Batches:
@@ -48,30 +49,46 @@ def write_table(path: str | Path, batches: Batches, inputs: Sequence[str] = ()) 
             count += len(next(iter(batch.values()), ()))
             yield batch
 
-    target = path.resolve()
-    unfinished = target.with_name(f".{uuid.uuid4().hex}.unfinished")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        file = unfinished.open("wb")
-    except OSError as error:
-        raise InputError(f"{path} cannot be written ({error.strerror}). Choose another --output_file.") from error
-    try:
-        with file, compress(file, "wb") if compress else file as stream:
-            _WRITERS[suffix](stream, counted())
-        unfinished.replace(target)
-    finally:
-        unfinished.unlink(missing_ok=True)
+    # A link stays a link: the file that it points to is the one replaced.
+    with (
+        atomic_write(path.resolve() if path.is_symlink() else path) as staged,
+        staged.open("wb") as file,
+        compress(file, "wb") if compress else file as stream,
+    ):
+        _WRITERS[suffix](stream, counted())
     return count
 
 
-def _refuse_inputs(path: Path, inputs: Sequence[str]) -> None:
-    if not path.exists():
+def refuse_overwriting_inputs(
+    outputs: Iterable[Path], inputs: Iterable[str], output_dir: str | Path | None = None
+) -> None:
+    """Raises an InputError if writing, or removing, any of `outputs` would destroy a file of `inputs`.
+
+    Args:
+        outputs: The files, or whole folders, that a command replaces. Those that do not exist yet are safe.
+        inputs: Files, globs and folders, as the user gave them. A name that is not on the disk, such as a Hub
+            model's, matches nothing.
+        output_dir: The command's output folder. Like the folder of any run, it is no part of an input folder that it
+            stands in.
+    """
+    files = (file for output in outputs for file in files_below(output.expanduser(), None, only_data=False))
+    replaced = {_file_identity(file): file for file in files if file.exists()}
+    if not replaced:
         return
-    if not path.is_file():
-        raise InputError(f"{path} is not a file. Choose another --output_file.")
-    files = (file for name in inputs for match in matching_paths(name) for file in data_files(match))
-    if any(file.exists() and (path.samefile(file) or file.resolve() in path.resolve().parents) for file in files):
-        raise InputError(f"{path} is also the input, which is never overwritten. Choose another --output_file.")
+    for name in inputs:
+        for match in matching_paths(name, output_dir):
+            for file in files_below(match, output_dir, only_data=False):
+                if file.exists() and (output := replaced.get(_file_identity(file))):
+                    raise InputError(
+                        f"{output} is also the input ({name}), which is never overwritten. "
+                        "Choose another --output_file or --output_dir."
+                    )
+
+
+def _file_identity(path: Path) -> tuple[int, int]:
+    """The same for every name and link of one file."""
+    status = path.stat()
+    return status.st_dev, status.st_ino
 
 
 def _rows(batches: Batches) -> Iterator[Sequence[Any]]:
@@ -104,13 +121,12 @@ def _as_text(cell: Any) -> str | None:
 
 
 def _write_delimited(file: BinaryIO, batches: Batches, delimiter: str) -> None:
-    def guarded(cell: Any) -> str | None:
-        """A leading apostrophe keeps a spreadsheet from running a text as a formula."""
-        return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else _as_text(cell)
+    def written(cell: Any) -> str | None:
+        return guarded(cell) if isinstance(cell, str) else _as_text(cell)
 
     text = io.TextIOWrapper(file, encoding="utf-8", newline="")
     try:
-        csv.writer(text, delimiter=delimiter).writerows(map(guarded, row) for row in _rows(batches))
+        csv.writer(text, delimiter=delimiter).writerows(map(written, row) for row in _rows(batches))
     finally:
         text.detach()
 
@@ -186,8 +202,16 @@ def _write_workbook(file: BinaryIO, batches: Batches) -> None:
             if number > _SHEET_ROWS:
                 raise _too_large_for_sheet(number, f"{_SHEET_ROWS:,} rows")
             sheet.append([stored(cell, number) for cell in row])
-    finally:
-        workbook.save(file)  # the only way to release the sheet's temporary file
+        sheet.close()
+    except BaseException:
+        # A sheet that is left open writes on when it is collected, and prints a traceback if the disk is still full.
+        with suppress(Exception):
+            sheet.close()
+        raise
+    # For the same reason the archive is made in memory, where no write can fail and leave it open.
+    archive = io.BytesIO()
+    workbook.save(archive)
+    file.write(archive.getbuffer())
 
 
 def _too_large_for_sheet(number: int, limit: str) -> InputError:

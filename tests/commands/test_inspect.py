@@ -1,11 +1,13 @@
 import subprocess
 import sys
+import time
 
 import pytest
 
 from bert_hf.arguments import InspectArguments
 from bert_hf.commands.inspect import inspect
 from bert_hf.errors import InputError
+from tests.data.reading_support import CASES
 
 REVIEWS = "Review;Sentiment\nFine;pos\nDull;neg\n;neg\nWarm;POS\nGood;pos\n"
 
@@ -71,3 +73,30 @@ def test_imports_nothing_slow(tmp_path):
         "print({'torch', 'transformers', 'datasets', 'pandas', 'openpyxl'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True) == "set()\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "counts"),
+    [
+        ("folder_a_class/train", {"neg": 6, "pos": 6}),
+        ("file_a_class", {"neg": 10, "pos": 10}),
+        ("fasttext.train", {"neg": 10, "pos": 10}),
+        ("notes", None),
+    ],
+)
+def test_layouts(name, counts):
+    assert inspect(InspectArguments(train_file=[str(CASES / name)])).get("label_counts") == counts
+
+
+def test_a_data_set_beside_files_is_refused(describe):
+    with pytest.raises(InputError, match="either --train_file or --dataset_name"):
+        describe("a.csv", REVIEWS, dataset_name="a/b")
+
+
+@pytest.mark.parametrize("heading", ["note {}x", "same"])
+def test_2000_text_columns_take_linear_time(describe, heading):
+    header = ",".join(["text", "label", *(heading.format(number) for number in range(2000))])
+    rows = [",".join(["some words here", label, *["more words here"] * 2000]) for label in "ab"]
+    start = time.process_time()
+    assert describe("a.csv", "\n".join([header, *rows]))["text_columns"] == ["text"]
+    assert time.process_time() - start < 3  # comparing each column with each took five times that

@@ -5,9 +5,10 @@ import datasets
 import numpy as np
 import pytest
 
-from bert_hf.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, Labels
+from bert_hf.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, Labels, are_withheld
 from bert_hf.data.reading import Source, read_examples
 from bert_hf.errors import InputError
+from tests.data.reading_support import CASES, source_of
 
 
 @pytest.fixture
@@ -109,7 +110,7 @@ def test_regression_targets(examples, cells, targets):
     [
         (["a", "A"], None, "only one class"),
         ([["a"], ["a", "b"]], SINGLE_LABEL, "row 2: this row has 2 labels"),
-        (["a", "b", "a|b"], None, "row 3: 'a|b' looks like several labels"),
+        (["a", "b", "a|b"], None, r"row 3: 'a\|b' looks like several labels"),
         ([[0, 1, 0], [1, 1, 0]], None, "a flag for each class"),
         ([number + 0.25 for number in range(30)], None, "--problem_type regression"),
         ([{"name": "a"}, {"name": "b"}], None, "holds objects"),
@@ -130,3 +131,57 @@ def test_names_do_not_depend_on_row_order(examples, seed):
     rng = random.Random(seed)
     cells = ["x", "y", *rng.choices(["a", "A", " a", "1", "1.0", "01", "-1", "b2", "B10"], k=12)]
     assert Labels.fit(examples(*cells)) == Labels.fit(examples(*rng.sample(cells, len(cells))))
+
+
+def test_unique_labels_are_refused_and_few_shot_sets_have_a_way_through(examples):
+    with pytest.raises(InputError, match=f"60 rows have 60 different labels.*look like ids.*{SINGLE_LABEL}"):
+        Labels.fit(read_examples(source_of(CASES / "unique_labels.csv")))
+    intents = [f"intent {number}" for number in range(77)]
+    assert Labels.fit(examples(*intents, *intents[:30]), SINGLE_LABEL).names == intents
+    assert Labels.fit(examples(*intents, *intents)).names == intents
+
+
+def test_totals_row_in_any_language_is_named(examples):
+    rows = examples(*["pos", "neg"] * 5, 10)
+    with pytest.raises(InputError, match="row 11: the label '10' is the only number among words"):
+        Labels.fit(rows)
+    assert Labels.fit(rows, SINGLE_LABEL).names == ["10", "neg", "pos"]
+
+
+def test_are_withheld(examples):
+    assert are_withheld(examples(-1, -1.0), Labels(SINGLE_LABEL, ["0", "1"]))
+    assert are_withheld(examples(-1.0, -1.0), Labels(REGRESSION, ["value"]))
+    assert not are_withheld(examples(-1, 1))
+    assert not are_withheld(examples(-1, -1), Labels(SINGLE_LABEL, ["-1", "1"]))
+
+
+@pytest.fixture(params=["saved", "rows.parquet"])
+def with_class_names(request, tmp_path):
+    def read(names, cells):
+        kind = datasets.ClassLabel(names=names)
+        kind = datasets.List(kind) if isinstance(cells[0], list) else kind
+        features = datasets.Features(text=datasets.Value("string"), label=kind)
+        rows = datasets.Dataset.from_dict({"text": ["a"] * len(cells), "label": cells}, features)
+        (rows.save_to_disk if request.param == "saved" else rows.to_parquet)(tmp_path / request.param)
+        return read_examples(source_of(tmp_path / request.param))
+
+    return read
+
+
+@pytest.mark.parametrize("names", [["World", "Sports", "Unused", "Business"], ["b", "B", "2", "1"]])
+def test_class_label_keeps_its_order_and_ids(with_class_names, names):
+    rows = with_class_names(names, [3, 0, 1])
+    labels = Labels.fit(rows)
+    assert (labels.names, labels.encode(rows).tolist()) == (names, [3, 0, 1])
+
+
+def test_class_label_lists_keep_their_order(with_class_names):
+    rows = with_class_names(["z", "y", "x"], [[0, 2], []])
+    assert Labels.fit(rows).encode(rows).tolist() == [[1, 0, 1], [0, 0, 0]]
+
+
+def test_class_label_of_minus_ones_is_withheld(with_class_names):
+    rows = with_class_names(["bad", "good"], [-1, -1])
+    assert are_withheld(rows)
+    with pytest.raises(InputError, match="the labels are withheld"):
+        Labels.fit(rows)

@@ -6,7 +6,7 @@ import json
 import lzma
 import os
 import random
-import socket
+import re
 import unicodedata
 
 import datasets
@@ -15,8 +15,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from bert_hf.arguments import PretrainArguments
 from bert_hf.data.reading import Source, cache, files, find_text_columns, open_table, read_corpus, read_examples
 from bert_hf.errors import InputError
+from tests.data import reading_support
+from tests.data.reading_support import CASES, column, documents, labelled, run_with_a_full_disk, source_of
+
+save = reading_support.save
 
 ROWS = [
     ("A fine, warm café film", "pos"),
@@ -53,33 +58,6 @@ def parquet(records):
 
 CLEAN = delimited()
 JSON_LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
-
-
-@pytest.fixture(autouse=True)
-def save(tmp_path, monkeypatch):
-    """Writes a file and returns its source, with the cache in a fresh folder and no network."""
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: pytest.fail("a network call"))
-
-    def write(name, content, **options):
-        path = tmp_path / name
-        path.parent.mkdir(exist_ok=True)
-        path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return Source((str(path),), **options)
-
-    return write
-
-
-def labelled(source, *columns):
-    return [(row["text"], *row["label"]) for row in read_examples(source, *columns).dataset]
-
-
-def documents(source):
-    return [tuple(row.values()) for row in read_corpus(source).dataset]
-
-
-def column(source, name):
-    return [cell for batch in open_table(source).batches() for cell in batch[name]]
 
 
 SAME_AS_CLEAN = {
@@ -195,6 +173,7 @@ def test_flags_mend_what_was_refused(save):
         ['"Opened only', "plain", 'closed only"'],  # valid as one quoted cell, which would swallow two rows
         ['"Whole"', 'said "this"'],
         ['"Starts" so', "plain"],
+        ['"A whole title"', "some plain words"],  # valid as quoting, but no program quotes one and not the other
         ["plain"] * 1500 + ['"Late', "last"],
     ],
 )
@@ -255,12 +234,12 @@ def test_folders_and_globs(save, tmp_path):
     assert read_examples(source).place(3) == f"{tmp_path}/data/2.tsv, row 2"
     save("data/3.csv", "sentence,label\nfine,a\n")
     with pytest.raises(InputError, match="3.csv has no column 'text'"):
-        read_examples(source)
+        read_examples(Source(source.files))
     with pytest.raises(InputError, match="no such file"):
         read_corpus(Source((str(tmp_path / "*.missing"),)))
 
 
-def test_saved_and_hub_data_sets(tmp_path, monkeypatch):
+def test_saved_and_hub_data_sets(save, tmp_path, monkeypatch):
     features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=["bad", "good"]))
     splits = datasets.DatasetDict(
         {
@@ -352,3 +331,115 @@ def test_what_a_library_writes_is_read_back_at_any_block_size(save, monkeypatch,
     dialect = {"delimiter": rng.choice(",;\t"), "lineterminator": rng.choice(["\n", "\r\n"])}
     assert column(save("a.csv", delimited(rows, ("Satz", "Klasse"), **dialect)), "Satz") == texts
     assert column(save("a.json", json.dumps(records, indent=rng.choice([None, 1]))), "text") == texts
+
+
+@pytest.mark.parametrize(
+    "content", ['"text"\t"label"\n"one two"\ta\n"so, then"\tb\n', 'text\tlabel\none two\ta\n"so, then"\tb\n']
+)
+def test_tsv_quotes_of_r_and_excel_are_not_text(save, content):
+    assert labelled(save("a.tsv", content)) == [("one two", "a"), ("so, then", "b")]
+
+
+def test_blank_row_and_repeated_header_keep_their_places(save):
+    assert column(source_of(CASES / "blank_row.csv"), "text") == ["the lamp is lovely", "", "the radio is broken"]
+    content = [["text", "label"], ["one", "a"], [], ["Text", "Label"], ["two", "b"], [], []]
+    for source in (save("a.csv", delimited(content, None)), save("a.xlsx", workbook(content))):
+        assert column(source, "text") == ["one", None, "Text", "two"]
+        assert labelled(source) == [("one", "a"), ("two", "b")]
+        assert read_examples(source).skipped == read_corpus(source).skipped == {"empty rows": 1, "repeated headers": 1}
+    answered = save("b.csv", "text,label,prediction,score\none,a,a,1\ntext,label,b,0.5\n")
+    assert labelled(answered) == [("one", "a")]
+
+
+@pytest.mark.parametrize(
+    "first", ["cancel my order,cancel", "Cancel order,Cancel", "请取消我的订单,取消", "hello,last"]
+)
+def test_no_header_is_refused_by_its_row(save, first):
+    content = f"{first}\n" + "".join(f"where is parcel {n},track\n" for n in range(150)) + "bye,last\n"
+    with pytest.raises(InputError, match="row 1: .* no header"):
+        read_examples(save("a.csv", content))
+    assert labelled(save("a.csv", content, column_names=("text", "label")))[0] == tuple(first.split(","))
+
+
+@pytest.mark.parametrize("header", ["Satz,Klasse", "Customer Feedback,Type", "review text,type", "评论,类别"])
+def test_an_unusual_header_is_still_a_header(save, header):
+    assert len(labelled(save("a.csv", f"{header}\nit was fine,1\nit was not,0\n"))) == 2
+
+
+def test_totals_row_is_skipped_or_named(save):
+    examples = read_examples(source_of(CASES / "totals_row.csv"))
+    assert (len(examples.dataset), examples.skipped) == (30, {"rows of totals": 1})
+    stars = "text,label\nfine,5\ndull,1\n"
+    with pytest.raises(InputError, match="a.csv, row 4: this last row looks like a row of totals"):
+        read_examples(save("a.csv", stars + "Grand Total:,6\n"))
+    assert labelled(save("b.csv", stars + "average,3\ntotal,5\n"))[2:] == [("average", "3"), ("total", "5")]
+    assert labelled(save("c.csv", "text,label\na,x\nb,y\nSubtotal,2\ntotal,z\n"))[2:] == [("total", "z")]
+
+
+@pytest.mark.parametrize("name", ["rows.arrow", "details.json"])
+@pytest.mark.parametrize(
+    "damage",
+    [lambda whole: b"", lambda whole: whole[:-8], lambda whole: re.sub(b"line 7|skipped", bytes(6), whole)],
+    ids=["emptied", "cut short", "zeroed"],
+)
+def test_a_damaged_cache_is_rebuilt(save, tmp_path, name, damage):
+    source = save("a.txt", "".join(f"line {n}\n" for n in range(500)))
+    expected = documents(source)
+    [path] = tmp_path.glob(f"cache/**/{name}")
+    whole = path.read_bytes()
+    path.write_bytes(damage(whole))
+    assert documents(source) == expected
+    assert path.read_bytes() == whole
+
+
+def test_a_cache_write_error_names_file_and_cause(save, tmp_path):
+    source = save("a.txt", "".join(f"line {n}\n" for n in range(5000)))
+    [message] = run_with_a_full_disk(f"read_corpus(Source({source.files}))", 2000).splitlines()
+    assert re.match("Cannot write .*rows.arrow: File too large.*HF_DATASETS_CACHE", message)
+    (tmp_path / "cache").write_text("a file")
+    with pytest.raises(OSError, match="Cannot write .*cache.*HF_DATASETS_CACHE"):
+        read_corpus(source)
+
+
+def test_notes_with_a_picture(save, tmp_path):
+    corpus = read_corpus(source_of(CASES / "notes"))
+    assert corpus.skipped == {"binary files": 1}
+    assert corpus.fingerprint == read_corpus(source_of(CASES / "notes/*.md")).fingerprint
+    assert read_corpus(source_of(CASES / "notes/*.md")).skipped == {}
+    with pytest.raises(InputError, match="figure.png is a binary file"):
+        read_corpus(source_of(CASES / "notes/figure.png"))
+    save("texts/a.md", "fine")
+    save("texts/paper.pdf", "%PDF-1.4\nplain enough")
+    assert documents(source_of(tmp_path / "texts")) == [("fine", 0, False)]
+    save("texts/zeroed.txt", bytes(100))
+    with pytest.raises(InputError, match="zeroed.txt is a binary file"):
+        read_corpus(source_of(tmp_path / "texts"))
+
+
+@pytest.mark.parametrize("given", ["data", "data/*", "data/**/*.txt", "data/**"])
+def test_output_dir_inside_the_data_folder_is_not_data(save, tmp_path, given):
+    def texts():
+        arguments = PretrainArguments(train_file=[str(tmp_path / given)], output_dir=str(tmp_path / "data/out"))
+        return [text for text, *_ in documents(arguments.training_source())]
+
+    save("data/a.txt", "mine")
+    save("data/out/.lock", "")
+    save("data/out/.partial-0/vocab.txt", "result")
+    assert texts() == ["mine"]
+    save("data/out/checkpoint-5/vocab.txt", "result")
+    save("data/earlier/run.json", '{"format_version": 1}')
+    save("data/earlier/checkpoint-5/vocab.txt", "result")
+    for name in ("config.json", "model.onnx", "vocab.txt"):
+        save(f"data/export/{name}", "result")
+    assert texts() == ["mine"]
+    assert documents(source_of(tmp_path / "data/earlier/checkpoint-5/*.txt")) == [("result", 0, False)]
+    with pytest.raises(InputError, match="--output_dir is the data folder"):
+        read_corpus(source_of(tmp_path / "data", output_dir=str(tmp_path / "data")))
+
+
+def test_predictions_inside_the_input_folder_are_not_read_back(save, tmp_path):
+    save("in/a.csv", "text\none\n")
+    answers = save("in/answers.csv", "text,prediction,score\none,a,0.5\n")
+    with pytest.raises(InputError, match="answers.csv holds earlier predictions"):
+        open_table(source_of(tmp_path / "in"))
+    assert column(answers, "text") == ["one"]

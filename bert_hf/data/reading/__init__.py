@@ -1,7 +1,7 @@
 """The one reader behind pretraining, classification, evaluation, prediction and `inspect`."""
 
 from bert_hf.data.reading.cells import cell_text
-from bert_hf.data.reading.columns import find_text_columns
+from bert_hf.data.reading.columns import find_text_columns, has_label_column
 from bert_hf.data.reading.corpus import Corpus, read_corpus
 from bert_hf.data.reading.examples import Examples, read_examples
 from bert_hf.data.reading.source import Source
@@ -14,6 +14,7 @@ __all__ = [
     "Table",
     "cell_text",
     "find_text_columns",
+    "has_label_column",
     "open_table",
     "read_corpus",
     "read_examples",

@@ -13,9 +13,12 @@ _BATCH_ROWS = 256
 
 
 def dataset_part(name: str, dataset: Any) -> Part:
-    return Part(
-        name, dataset.column_names, lambda: _rows(dataset.with_format("arrow").iter(_BATCH_ROWS), dataset.features)
-    )
+    class_names = _class_names(dataset.features)
+
+    def rows() -> Iterator[Row]:
+        return _rows(dataset.with_format("arrow").iter(_BATCH_ROWS), dataset.column_names, class_names)
+
+    return Part(name, dataset.column_names, rows, class_names)
 
 
 def parquet_part(path: Path) -> Part:
@@ -23,29 +26,33 @@ def parquet_part(path: Path) -> Part:
 
     with reading(path, pa.ArrowException), path.open("rb") as file:
         schema = pq.read_schema(file)
-    features = {}
+    class_names = {}
     if b"ClassLabel" in (schema.metadata or {}).get(b"huggingface", b""):
         from datasets import Features
 
-        features = Features.from_arrow_schema(schema)
+        class_names = _class_names(Features.from_arrow_schema(schema))
 
     def rows() -> Iterator[Row]:
         with reading(path, pa.ArrowException), path.open("rb") as file:
             parquet = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)  # or a row group is read whole
-            yield from _rows(parquet.iter_batches(_BATCH_ROWS, use_threads=False), features)
+            yield from _rows(parquet.iter_batches(_BATCH_ROWS, use_threads=False), schema.names, class_names)
 
-    return Part(str(path), schema.names, rows)
+    return Part(str(path), schema.names, rows, class_names)
 
 
-def _rows(batches: Iterable[Any], features: dict[str, Any]) -> Iterator[Row]:
+def _class_names(features: dict[str, Any]) -> dict[str, list[str]]:
+    """Of each column that is a ClassLabel, or a list of them."""
+    items = {column: getattr(feature, "feature", feature) for column, feature in features.items()}
+    return {column: item.names for column, item in items.items() if getattr(item, "names", None)}
+
+
+def _rows(batches: Iterable[Any], columns: list[str], class_names: dict[str, list[str]]) -> Iterator[Row]:
     def cells(batch: Any, column: str) -> list[Any]:
-        feature = features.get(column)
-        names = getattr(getattr(feature, "feature", feature), "names", None)
         values = batch[column].to_pylist()
-        return [_named(value, names) for value in values] if names else values
+        return [_named(value, class_names[column]) for value in values] if column in class_names else values
 
-    columns = ([cells(batch, column) for column in batch.column_names] for batch in batches)
-    return enumerate((row for batch in columns for row in zip(*batch, strict=True)), 1)
+    rows = (row for batch in batches for row in zip(*(cells(batch, column) for column in columns), strict=True))
+    return enumerate(rows, 1)
 
 
 def _named(value: Any, names: list[str]) -> Any:

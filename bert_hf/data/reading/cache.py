@@ -10,7 +10,8 @@ import pyarrow as pa
 import xxhash
 
 from bert_hf.data.reading.files import BLOCK_BYTES, format_suffix, reading
-from bert_hf.data.reading.source import Source, cornell_copies
+from bert_hf.data.reading.finding import cornell_copies
+from bert_hf.data.reading.source import Source
 from bert_hf.errors import WriteError
 from bert_hf.files.atomic import atomic_write, unfinished_writes
 
@@ -75,7 +76,8 @@ def _key(source: Source, options: list[Any]) -> str:
             dataset = source.dataset(origin)
             files = [_file_hash(Path(file["filename"])) for file in dataset.cache_files]
             contents.append([repr(dataset.features), files or dataset._fingerprint])
-    settings = [_VERSION, options, source.encoding, source.column_names, len(cornell_copies(source.paths()))]
+    cornell_count = len(cornell_copies(source.paths()))
+    settings = [_VERSION, options, source.encoding, source.column_names, source.found.skipped, cornell_count]
     return xxhash.xxh3_128_hexdigest(json.dumps([settings, contents]).encode())
 
 

@@ -1,13 +1,16 @@
 """Which columns hold the texts and the labels: found where there is one good answer, asked for where not."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 
 from bert_hf.data.reading.cells import NUMBER, cell_list, cell_text
+from bert_hf.data.reading.flag_columns import are_flags, split_names
 from bert_hf.data.reading.names import (
     LABEL_NAMES,
     PAIR_NAMES,
-    SCORE_NAMES,
     TEXT_NAMES,
+    hints_at_labels,
     is_identifier,
     is_named,
     name_key,
@@ -52,16 +55,29 @@ def find_text_columns(
     return columns
 
 
-def find_label_column(table: Table, name: str | None, text_columns: Sequence[str]) -> str:
+def find_label_columns(table: Table, name: str | None, text_columns: Sequence[str]) -> list[str]:
+    """The column of labels, or several if each label has a column of zeros and ones."""
     part = table.parts[0]
-    name = name or _likely_label(part, text_columns)
-    [column] = _present(table, [name], LABEL_FLAG)
-    items = (item for cell in part.sample[column] for item in cell_list(cell) or [cell])
-    if any(isinstance(item, dict | bytes) for item in items):
-        raise InputError(f"{part.name}: the column {column!r} holds objects, not labels. Choose with {LABEL_FLAG}.")
-    if column in text_columns:
-        raise InputError(f"{part.name}: {column!r} cannot be both text and label. Change {TEXT_FLAG} or {LABEL_FLAG}.")
-    return column
+    columns = _present(table, _named_columns(part, name) if name else _likely_labels(part, text_columns), LABEL_FLAG)
+    for column in columns:
+        items = (item for cell in part.sample[column] for item in cell_list(cell) or [cell])
+        if any(isinstance(item, dict | bytes) for item in items):
+            raise InputError(f"{part.name}: the column {column!r} holds objects, not labels. Choose with {LABEL_FLAG}.")
+        if column in text_columns:
+            raise InputError(
+                f"{part.name}: {column!r} cannot be both text and label. Change {TEXT_FLAG} or {LABEL_FLAG}."
+            )
+    return columns
+
+
+def has_label_column(table: Table, name: str | None) -> bool:
+    """Whether a table has the column, or any of the columns, that a model's `config.label_column` names."""
+    part = table.parts[0]
+    return name is not None and any(part.find(column) is not None for column in _named_columns(part, name))
+
+
+def _named_columns(part: Part, name: str) -> list[str]:
+    return [name] if part.find(name) is not None else split_names(name)
 
 
 def _present(table: Table, names: Sequence[str], flag: str) -> list[str]:
@@ -69,20 +85,26 @@ def _present(table: Table, names: Sequence[str], flag: str) -> list[str]:
     return [[part.columns[part.position(name, flag)] for name in names] for part in table.parts][0]
 
 
-def _likely_label(part: Part, text_columns: Sequence[str]) -> str:
+def _likely_labels(part: Part, text_columns: Sequence[str]) -> list[str]:
     columns = [column for column in part.columns if column not in text_columns]
-    hints = LABEL_NAMES | SCORE_NAMES
-    hinted = [column for column in columns if any(is_named(word, hints) for word in name_words(column))]
     if exact := [column for column in columns if name_key(column) in ("label", "labels")]:
         found = exact
     elif any(is_named(column, LABEL_NAMES) for column in columns):
-        found = hinted
+        found = list(filter(hints_at_labels, columns))
     else:
-        found = [column for column in columns if column in hinted or _may_be_labels(part, column)]
-    if len(found) != 1:
-        cause = f"several columns may hold the labels, {found}" if found else "no column of labels was found"
-        raise NoLabelColumn(f"{part.name}: {cause}. Its columns are {part.columns}: choose with {LABEL_FLAG}.")
-    return found[0]
+        found = [column for column in columns if hints_at_labels(column) or _may_be_labels(part, column)]
+        if len(found) > 1 and all(are_flags(part.sample[column]) for column in found):
+            # Among other flags, `question` and `fake_id` are labels too, whatever their names suggest.
+            found = [column for column in columns if are_flags(part.sample[column]) and not _is_row_number(column)]
+    if len(found) == 1 or (found and not exact and all(are_flags(part.sample[column]) for column in found)):
+        return found
+    cause = f"several columns may hold the labels, {found}" if found else "no column of labels was found"
+    how = " (if each label has a column of 0 and 1, join their names with commas)" if found else ""
+    raise NoLabelColumn(f"{part.name}: {cause}. Its columns are {part.columns}: choose with {LABEL_FLAG}{how}.")
+
+
+def _is_row_number(column: str) -> bool:
+    return all(is_identifier(word) or word.isdigit() for word in name_words(column)) and is_identifier(column)
 
 
 def _may_be_labels(part: Part, column: str) -> bool:
@@ -99,17 +121,23 @@ def _likely_texts(part: Part, count: int | None, label_column: str | None) -> li
         if not (is_identifier(column) or is_named(column, LABEL_NAMES) or name_key(column) == name_key(label_column))
     ]
     texts = {column: _distinct_texts(part, column) for column in columns}
-    size = {column: sum(map(len, texts[column])) for column in columns}
+
+    def most_said(among: Iterable[str]) -> int:
+        return max((sum(map(len, texts[column])) for column in among), default=0)
+
     worded = [column for column in columns if texts[column]]
-    pairs = [[first, second] for first in worded for second in worded if _is_pair(first, second)]
+    pairs = list(islice(_pairs(worded), 2))
+    called_text = [column for column in columns if name_key(column) == "text" and count != 2]
     if len(pairs) == 1 and count != 1:
-        return pairs[0]
-    prose = [column for column in worded if _is_prose(texts[column])]
-    # A name such as `title` is no proof where another column has more to say.
+        is_named_as_text = any(is_named(word, TEXT_NAMES | {"premise"}) for word in name_words(pairs[0][0]))
+        if is_named_as_text or not called_text:  # `address1` and `address2` are no rivals of `text`
+            return pairs[0]
+    prose = {column for column in worded if _is_prose(texts[column])}
     named = [column for column in columns if is_named(column, TEXT_NAMES)]
-    if any(size[column] > max((size[name] for name in named), default=0) for column in prose):
-        named = [column for column in columns if column in named or column in prose]
-    found = [column for column in columns if name_key(column) == "text" and count != 2] or named or worded
+    # A name such as `title` is no proof where another column has more to say.
+    if most_said(prose) > most_said(named):
+        named = [column for column in columns if column in prose or is_named(column, TEXT_NAMES)]
+    found = called_text or named or worded
     if len(found) != (count or 1):
         cause = f"several columns may hold the text, {found}" if found[1:] else "too few columns of text were found"
         raise InputError(f"{part.name}: {cause}. Its columns are {part.columns}: choose with {TEXT_FLAG}.")
@@ -127,9 +155,15 @@ def _is_prose(texts: set[str]) -> bool:
     return words >= 3 * len(texts)
 
 
-def _is_pair(first: str, second: str) -> bool:
+def _pairs(columns: list[str]) -> Iterator[list[str]]:
     """`sentence1` and `sentence2`, `text_a` and `text_b`, `premise` and `hypothesis`, and the like."""
-    words, next_words = name_words(first), name_words(second)
-    counted_on = [{"1": "2", "a": "b"}.get(word, word) for word in words]
-    is_numbered = len(words) > 1 and words != counted_on == next_words
-    return is_numbered or (" ".join(words), " ".join(next_words)) in PAIR_NAMES
+    by_words = defaultdict(list)
+    for column in columns:
+        by_words[" ".join(name_words(column))].append(column)
+    for first in columns:
+        words = name_words(first)
+        partners = [second for name, second in PAIR_NAMES if name == " ".join(words)]
+        counted_on = [{"1": "2", "a": "b"}.get(word, word) for word in words]
+        if len(words) > 1 and counted_on != words:
+            partners.append(" ".join(counted_on))
+        yield from ([first, second] for partner in partners for second in by_words[partner])

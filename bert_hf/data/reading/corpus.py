@@ -14,8 +14,9 @@ from bert_hf.data.reading.cells import cell_text
 from bert_hf.data.reading.columns import find_text_columns
 from bert_hf.data.reading.cornell import SEPARATOR, cornell_rows
 from bert_hf.data.reading.files import first_line, line_blocks, read_lines
+from bert_hf.data.reading.finding import CORNELL_FILES, cornell_copies
 from bert_hf.data.reading.part import by_column
-from bert_hf.data.reading.source import CORNELL_FILES, Source, cornell_copies
+from bert_hf.data.reading.source import Source
 from bert_hf.data.reading.tables import Table, is_plain_text, open_part
 from bert_hf.errors import InputError
 
@@ -43,7 +44,7 @@ class CorpusReader:
     def __init__(self, source: Source, text_column: str | None) -> None:
         self.source = source
         self.names = [text_column] if text_column else []
-        self.skipped: Counter[str] = Counter()
+        self.skipped = Counter(source.found.skipped)
 
     def details(self) -> dict[str, Any]:
         return {"skipped": dict(+self.skipped)}
@@ -74,7 +75,7 @@ class CorpusReader:
         part = open_part(self.source, origin, self.names)
         [column] = find_text_columns(Table([part]), self.names, count=1)
         position = part.columns.index(column)
-        for _, cells in part.rows():
+        for _, cells in part.data_rows(self.skipped):
             if text := cell_text(cells[position]):
                 yield text, True, False
             else:
@@ -83,7 +84,7 @@ class CorpusReader:
 
 def _text_batches(path: Path, encoding: str | None) -> Iterator[dict[str, list[Any]]]:
     """Works on a block of lines at a time: a corpus may have hundreds of millions."""
-    if SEPARATOR in first_line(path):
+    if SEPARATOR in first_line(path, encoding):
         raise InputError(
             f"{path} is one file of the Cornell corpus. Give the folder with {' and '.join(CORNELL_FILES)}."
         )

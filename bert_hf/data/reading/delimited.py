@@ -84,16 +84,26 @@ def _quotes_are_text(lines: Iterable[str]) -> bool:
             written.append(line)
             yield line + "\n"
 
-    tabs, has_bare_quote = 0, False
+    tabs, has_bare_quote, has_escaped_quote = 0, False, False
+    needlessly_quoted: set[int] = set()  # the columns with a cell in quotes that would do without them
+    bare_prose: set[int] = set()  # the columns with a cell of several words and no quotes
     try:
         for cells in csv.reader(remembered(), delimiter="\t", strict=True):
             if len(written) > 1 or written[0].count("\t") > max(len(cells) - 1, 0):
                 # Quotes enclose a tab or a line end. If each line is a whole row by itself, two strays have met.
                 return tabs > 0 and all(line.count("\t") == tabs for line in written if line.strip())
-            if '"' in written[0]:
-                has_bare_quote |= any(cell.replace('"', '""') not in written[0] for cell in cells)
+            is_below_header = 0 < tabs == len(cells) - 1
+            for column, (cell, spelling) in enumerate(zip(cells, written[0].split("\t"), strict=False)):
+                if '"' in cell:
+                    has_bare_quote |= cell.replace('"', '""') not in written[0]
+                    has_escaped_quote |= cell != spelling
+                elif cell != spelling and re.fullmatch(r"\w[^,;]*(?<! )", cell):  # Excel also quotes commas
+                    needlessly_quoted.add(column)
+                elif is_below_header and column not in bare_prose and " " in cell and cell == spelling:
+                    bare_prose.add(column)
             tabs = max(tabs, len(cells) - 1)
             written.clear()
     except csv.Error:
         return True
-    return has_bare_quote
+    # A program that quotes does so for every text or only where it must. Any other quotes are the author's.
+    return has_bare_quote or (bool(needlessly_quoted & bare_prose) and not has_escaped_quote)

@@ -1,8 +1,7 @@
-"""Finding files, and getting at their bytes, text and lines."""
+"""Getting at the bytes, text and lines of a file."""
 
 import bz2
 import codecs
-import glob
 import gzip
 import io
 import lzma
@@ -29,7 +28,12 @@ COMPRESSIONS: dict[str, Callable[..., Any]] = {
     ".xz": lzma.LZMAFile,
     ".zst": lambda file, mode: (pa.CompressedInputStream if mode == "rb" else pa.CompressedOutputStream)(file, "zstd"),
 }
-_NOT_DATA = re.compile(r"\.|~\$|__MACOSX$|_SUCCESS$|(readme|licen[cs]e)(\.|$)|thumbs\.db$|desktop\.ini$", re.IGNORECASE)
+DELIMITED_SUFFIXES = (".csv", ".tsv")
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+PARQUET_SUFFIXES = (".parquet", ".pq")
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
+TABLE_SUFFIXES = DELIMITED_SUFFIXES + JSON_SUFFIXES + PARQUET_SUFFIXES + WORKBOOK_SUFFIXES
+TEXT_SUFFIXES = (".txt", ".text", ".md")
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1a]")
 
 
@@ -45,30 +49,6 @@ def plain_name(path: Path) -> str:
 def format_suffix(path: Path) -> str:
     """`.csv` for `Train.CSV.gz`."""
     return Path(plain_name(path)).suffix
-
-
-def is_saved_dataset(path: Path) -> bool:
-    """Whether `save_to_disk` wrote this folder."""
-    return (path / "dataset_dict.json").is_file() or all(
-        (path / name).is_file() for name in ("state.json", "dataset_info.json")
-    )
-
-
-def matching_paths(name: str) -> list[Path]:
-    """What a name or a glob stands for. A name that exists is no glob, whatever brackets it has."""
-    path = Path(name).expanduser()
-    if path.exists():
-        return [path]
-    return sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207 (Path.glob takes no absolute pattern)
-
-
-def data_files(path: Path) -> list[Path]:
-    """A file or a saved data set itself; for any other folder, those below it in order of name."""
-    if not path.is_dir() or is_saved_dataset(path):
-        return [path]
-    with reading(path):
-        children = sorted(child for child in path.iterdir() if not _NOT_DATA.match(child.name))
-    return [file for child in children for file in data_files(child)]
 
 
 @contextmanager
@@ -91,10 +71,27 @@ def _byte_blocks(path: Path) -> Iterator[bytes]:
         yield from iter(partial((decompress(file, "rb") if decompress else file).read, BLOCK_BYTES), b"")
 
 
-def first_line(path: Path) -> str:
-    """The ASCII characters of the first line, which are the same in any encoding."""
-    start = next(_byte_blocks(path), b"")[:1000].decode("ascii", "ignore").replace("\0", "")
-    return re.split("[\r\n]", start)[0]
+def _start(path: Path, encoding: str | None) -> str:
+    start = next(_byte_blocks(path), b"")[:8192]
+    return start.decode(encoding or ("utf-16" if start[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8"), "replace")
+
+
+def first_lines(path: Path, encoding: str | None) -> list[str]:
+    """A few lines from the top, less the blank ones, from which to tell how the file is laid out."""
+    return [line for line in re.split("[\r\n]", _start(path, encoding).removeprefix("\ufeff")) if line.strip()][:20]
+
+
+def first_line(path: Path, encoding: str | None) -> str:
+    return re.split("[\r\n]", _start(path, encoding).removeprefix("\ufeff")[:1000])[0]
+
+
+def is_binary(path: Path, encoding: str | None) -> bool:
+    return _is_binary(_start(path, encoding))
+
+
+def _is_binary(start: str) -> bool:
+    # A PDF may begin with pages of plain characters.
+    return start.startswith("%PDF-") or len(_CONTROL_CHARACTER.findall(start)) > 2 + len(start) / 50
 
 
 def text_blocks(path: Path, encoding: str | None) -> Iterator[str]:
@@ -102,8 +99,7 @@ def text_blocks(path: Path, encoding: str | None) -> Iterator[str]:
     blocks = _byte_blocks(path)
     first = next(blocks, b"")
     encoding = encoding or ("utf-16" if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8")
-    start = first[:8192].decode(encoding, "replace")
-    if len(_CONTROL_CHARACTER.findall(start)) > 2 + len(start) / 50:
+    if _is_binary(first[:8192].decode(encoding, "replace")):
         raise InputError(
             f"{path} is a binary file, not {encoding} text. Unpack it, or save it as text, CSV, JSON Lines, Parquet "
             "or .xlsx under a name that says so. If it is text, name its encoding with --encoding (such as utf-16-le)."

@@ -9,11 +9,13 @@ from statistics import mode
 from typing import Any
 
 from bert_hf.data.reading.cells import NUMBER, cell_text
-from bert_hf.data.reading.names import distinct_names, is_usual_name, name_key
-from bert_hf.data.reading.part import Part, Row
+from bert_hf.data.reading.formulas import unguarded
+from bert_hf.data.reading.names import distinct_names, is_usual_name, name_key, name_words
+from bert_hf.data.reading.part import EmptyRow, Part, RepeatedHeader, Row
 from bert_hf.errors import InputError
 
 MAX_TITLE_ROWS = 10
+_ROWS_SEARCHED_FOR_REPEATS = 100_000
 
 
 def headed_part(
@@ -33,7 +35,15 @@ def headed_part(
         number, first = top[0]
         header_number = number if _same_names(first, header) or sum(map(is_usual_name, first)) > 1 else 0
     else:
-        header_number, header = _find_header(name, top, {name_key(name) for name in expected})
+        expected_keys = set(map(name_key, expected))
+        header_number, header = _find_header(top, expected_keys)
+        below = (cells for number, cells in rows() if number > header_number)
+        if not expected_keys.intersection(map(name_key, header)) and _is_data(header, below):
+            raise InputError(
+                f"{name}, row {header_number}: {[cell[:40] for cell in header]} looks like data, so the file seems to "
+                "have no header. Add one, or name the columns in order with --column_names (such as --column_names "
+                "text label). If this is the header, name its column of text with --text_column_names."
+            )
     widths = [len(texts) for number, texts in top if number > header_number] or [0]
     if is_sheet:  # where no cell can slip into the next column, a column needs no heading
         header += [""] * (max(widths) - len(header))
@@ -43,8 +53,15 @@ def headed_part(
     if min(widths) < width and not is_sheet:
         most_fields = max(width, mode(len(cells) for _, cells in islice(rows(), 100)))
 
+    # Only in our own output is an apostrophe before a formula known to be a guard, and no part of the text.
+    is_guarded = not is_sheet and "prediction" in header
+    if is_guarded:
+        header = list(map(unguarded, header))
+    # `predict` answers a repeated header like any row, so in its output the last two cells differ.
+    repeated_names = header[:-2] if width > 3 and header[-2:] == ["prediction", "score"] else header
+
     def body() -> Iterator[Row]:
-        blank: list[Row] = []  # in a table of one column, an empty line between rows is a row with no text
+        empty: list[Row] = []  # these keep their places only if another row follows
         for number, cells in rows():
             if number <= header_number:
                 continue
@@ -53,13 +70,17 @@ def headed_part(
                     f"{name}, row {number}: too many fields, {len(cells)} for the {width} columns {header}. "
                     "Put quotes round a cell that holds the separator, or give every column a name."
                 )
+            fitted = cells if len(cells) == width else [*cells, *[None] * width][:width]
             if width == 1 and not cells:
-                blank.append((number, [None]))
-            # Files that were joined with `cat` repeat their header.
-            elif width == 1 or (any(map(cell_text, cells)) and not _same_names(cells, header)):
-                yield from blank
-                blank.clear()
-                yield number, cells if len(cells) == width else [*cells, *[None] * width][:width]
+                empty.append((number, fitted))
+            elif width > 1 and not any(map(cell_text, cells)):
+                empty.append((number, EmptyRow(fitted)))
+            else:
+                yield from empty
+                empty.clear()
+                if is_guarded:
+                    fitted = list(map(unguarded, fitted))
+                yield number, RepeatedHeader(fitted) if width > 1 and _same_names(cells, repeated_names) else fitted
 
     return Part(name, distinct_names(header), body)
 
@@ -76,39 +97,40 @@ def _same_names(cells: Sequence[Any], header: Sequence[str]) -> bool:
     return len(cells) >= len(header) and all(name_key(a) == name_key(b) for a, b in zip(cells, header, strict=False))
 
 
-def _find_header(name: str, top: list[tuple[int, list[str]]], expected: set[str]) -> tuple[int, list[str]]:
-    def known(cells: list[str]) -> int:
+def _find_header(top: list[tuple[int, list[str]]], expected: set[str]) -> tuple[int, list[str]]:
+    """The first row that is no title."""
+
+    def known_names(cells: list[str]) -> int:
         return sum(name_key(cell) in expected or is_usual_name(cell) for cell in cells)
 
     # A title fills fewer columns than the rows do. The first column does not count: an index has no heading.
     uses = Counter(position for _, cells in top for position, cell in enumerate(cells) if cell and position)
     usual = {position for position, count in uses.items() if count >= len(top) / 2}
 
-    def spans_table(cells: list[str]) -> bool:
-        return usual <= {position for position, cell in enumerate(cells) if cell}
+    def is_no_title(cells: list[str]) -> bool:
+        spans_table = usual <= {position for position, cell in enumerate(cells) if cell}
+        names_columns = known_names(cells) > 0 and (len(cells) > 1 or name_key(cells[0]) in {"text", *expected})
+        return spans_table or names_columns
 
-    starts = [cells for _, cells in top[: MAX_TITLE_ROWS + 1]]
-    index = next(
-        (
-            index
-            for index, cells in enumerate(starts)
-            if spans_table(cells) or (known(cells) and (len(cells) > 1 or name_key(cells[0]) in {"text", *expected}))
-        ),
-        0,
-    )
-    if known(starts[index]) < 2:  # details of an export may be as wide as a narrow table
-        index = next((index for index, cells in enumerate(starts) if known(cells) > 1), index)
-    number, header = top[index]
-    below = [cells for _, cells in top[index + 1 :] if cells != header]
-    repeats = any(cell and cell == other for cells in below for cell, other in zip(header, cells, strict=False))
-    is_certain = known(header) > 1 or expected.intersection(map(name_key, header))
-    if not is_certain and (repeats or (not known(header) and _reads_as_data(header))):
-        raise InputError(
-            f"{name}, row {number}: {[cell[:40] for cell in header]} looks like data, so the file seems to have no "
-            "header. Add one, or name the columns in order with --column_names (such as --column_names text label). "
-            "If this is the header, name its column of text with --text_column_names."
-        )
-    return number, header
+    candidates = top[: MAX_TITLE_ROWS + 1]
+    first = next((row for row in candidates if is_no_title(row[1])), top[0])
+    if known_names(first[1]) > 1:
+        return first
+    # The details of an export may be as wide as a narrow table, so a plain header further down wins.
+    return next((row for row in candidates if known_names(row[1]) > 1), first)
+
+
+def _is_data(row: list[str], below: Iterator[Sequence[Any]]) -> bool:
+    """Whether a row that stands where the header should may be the first row of data."""
+    usual_names = sum(map(is_usual_name, row))
+    if usual_names > 1:
+        return False
+    if not usual_names and _reads_as_data(row):
+        return True
+    # A label comes again further down its column, and a heading does not. One usual name needs less proof.
+    searched = (_trimmed(cells) for cells in islice(below, 100 if usual_names else _ROWS_SEARCHED_FOR_REPEATS))
+    others = (cells for cells in searched if cells != row)
+    return any(cell and cell == other for cells in others for cell, other in zip(row, cells, strict=False))
 
 
 def _reads_as_data(cells: list[str]) -> bool:
@@ -117,4 +139,15 @@ def _reads_as_data(cells: list[str]) -> bool:
         return False
     if len(cells) == 1:  # nothing tells a lone word from a short text, unless it is spelt as a name: `raw_text`
         return not re.fullmatch(r"\w+_\w+", cells[0])
-    return any(NUMBER.fullmatch(name) or len(name.split()) > 3 or name[-1] in "!?。！？" for name in names)
+    if any(NUMBER.fullmatch(name) or len(name.split()) > 3 or name[-1] in "!?。！？" for name in names):
+        return True
+    has_usual_word = any(is_usual_name(word) for name in names for word in name_words(name))
+    # A wider row of data would give itself away by a number, or by a cell that repeats.
+    return len(names) <= 3 and not has_usual_word and any(map(_is_phrase, names))
+
+
+def _is_phrase(cell: str) -> bool:
+    """`cancel my order` may be a text, while `Customer Feedback` is written as headings are."""
+    later_words = cell.split()[1:]
+    unspaced_letters = sum("\u3040" <= letter <= "\u9fff" for letter in cell)  # Chinese and Japanese
+    return unspaced_letters > 5 or (bool(later_words) and all(word[0].islower() for word in later_words))

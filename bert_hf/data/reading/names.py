@@ -1,6 +1,7 @@
 """The names that people give to columns of texts and of labels."""
 
 import re
+from collections import Counter
 
 from bert_hf.data.reading.cells import cell_text
 
@@ -11,6 +12,7 @@ TEXT_NAMES = frozenset(
 LABEL_NAMES = frozenset({"label", "class", "category", "target", "sentiment", "emotion", "intent", "topic", "tag"})
 SCORE_NAMES = frozenset({"rating", "star", "score", "polarity", "stance"})  # often labels, and often not
 PAIR_NAMES = (("text", "text pair"), ("premise", "hypothesis"), ("question", "sentence"))
+SPLIT_SPELLINGS = {"train": ("train",), "validation": ("validation", "valid", "val", "dev"), "test": ("test",)}
 
 
 def name_key(name: object) -> str:
@@ -36,6 +38,11 @@ def is_usual_name(name: str) -> bool:
     )
 
 
+def hints_at_labels(name: str) -> bool:
+    """Whether any word of a name is one for labels, as in `gold_label`."""
+    return any(is_named(word, LABEL_NAMES | SCORE_NAMES) for word in name_words(name))
+
+
 def is_identifier(name: str) -> bool:
     return bool({"id", "idx", "index", "unnamed", "uuid", "guid"}.intersection(name_words(name)))
 
@@ -43,9 +50,11 @@ def is_identifier(name: str) -> bool:
 def distinct_names(names: list[str]) -> list[str]:
     """Names for blank and repeated headings, as pandas gives them."""
     distinct: dict[str, str] = {}
-    for position, name in enumerate(names):
-        name = name or f"Unnamed: {position}"
+    repeats: Counter[str] = Counter()
+    for position, heading in enumerate(names):
+        name = heading = heading or f"Unnamed: {position}"
         while name_key(name) in distinct:
-            name += ".1"
+            repeats[heading] += 1
+            name = f"{heading}.{repeats[heading]}"
         distinct[name_key(name)] = name
     return list(distinct.values())

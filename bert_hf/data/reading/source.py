@@ -1,15 +1,18 @@
 """Where rows come from: files, a data set saved to disk, or one on the Hub."""
 
+import logging
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from bert_hf.data.reading.files import data_files, is_saved_dataset, matching_paths, plain_name, reading
+from bert_hf.data.reading.files import reading
+from bert_hf.data.reading.finding import FoundFiles, find_data, is_saved_dataset
+from bert_hf.data.reading.names import SPLIT_SPELLINGS
+from bert_hf.data.reading.withheld import labels_withheld
 from bert_hf.errors import InputError
 
-CORNELL_FILES = ("movie_lines.txt", "movie_conversations.txt")
-_SPLIT_SPELLINGS = {"validation": ("validation", "valid", "val", "dev")}
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,9 @@ class Source:
     split: str = "train"
     encoding: str | None = None
     column_names: tuple[str, ...] | None = None
+    split_flag: str = "--train_split_name"  # the flag that chooses `split`, for messages
+    split_is_named: bool = False  # the user chose `split`, so no other will do
+    output_dir: str | None = None  # not data, even where it stands in a data folder
 
     def __post_init__(self) -> None:
         if bool(self.files) == bool(self.dataset_name):
@@ -36,55 +42,77 @@ class Source:
             return f"{'/'.join(filter(None, (self.dataset_name, self.dataset_config_name)))} ({self.split} split)"
         return ", ".join(map(str, self.files[:3])) + (f" and {len(self.files) - 3} more" if self.files[3:] else "")
 
+    @cached_property
+    def found(self) -> FoundFiles:
+        """Folders are walked once, so that the files that are hashed are the files that are read."""
+        return find_data(self.files, self.output_dir, self.encoding)
+
     def paths(self) -> list[Path]:
         """Every file and saved data set, once. Of a folder with the Cornell corpus, only its two files."""
-        paths: dict[Path, Path] = {}
-        for name in self.files:
-            found = [file for path in matching_paths(name) for file in data_files(path)]
-            if not found:
-                raise InputError(f"{name}: there is no such file, or no data in this folder. Check the path.")
-            cornell_folders = {lines.parent for lines, _ in cornell_copies(found)}
-            for path in found:
-                if not path.is_file() and not path.is_dir():
-                    raise InputError(f"{path} is a pipe, a device or a broken link. Save the data to a file first.")
-                if path.parent not in cornell_folders or plain_name(path) in CORNELL_FILES:
-                    paths.setdefault(path.resolve(), path)
-        return list(paths.values())
+        return self.found.paths
 
     def origins(self) -> list["Path | Source"]:
-        """What is read, in order: the paths, or this source itself if it is on the Hub."""
-        return [self] if self.dataset_name else [*self.paths()]
+        """What is read, in order: the paths, or this source itself if it has none."""
+        origins: list[Path | Source] = [*self.paths()] or [self]
+        if self.split_is_named and not all(map(self._splits, origins)):
+            raise InputError(
+                f"{self.split_flag} chooses among the splits of a Hub data set or a DatasetDict, and {self} has none. "
+                "Leave it out, and give each split its own files."
+            )
+        return origins
 
     def dataset(self, origin: "Path | Source") -> Any:
         """The `datasets.Dataset` that an origin stands for, or None for a plain file."""
-        if isinstance(origin, Path) and not is_saved_dataset(origin):
-            return None
         splits = self._splits(origin)
+        if not splits:
+            return self._load(origin)
         if self.split in splits:
             return splits[self.split]
-        if len(splits) == 1:
+        if len(splits) == 1 and not self.split_is_named:
             return next(iter(splits.values()))
-        raise InputError(f"{origin} has no split {self.split!r}, only {', '.join(splits)}. Give one split's files.")
+        raise InputError(
+            f"{origin} has no split {self.split!r}, only {', '.join(splits)}. Choose one with {self.split_flag}."
+        )
 
-    def with_split(self, name: str) -> "Source | None":
-        """The same data set at another split, or None if that is missing or its labels are withheld."""
+    def at_split(self, role: str, name: str | None = None) -> "Source":
+        """The same data at the split `name`, or else at the one that is usual for `role`: train, validation or test."""
+        if name:
+            return replace(self, split=name, split_flag=f"--{role}_split_name", split_is_named=True)
+        splits = self._splits(self.origins()[0]) if role == "validation" else {}
+        usual = next((spelling for spelling in SPLIT_SPELLINGS[role] if spelling in splits), role)
+        return replace(self, split=usual, split_flag=f"--{role}_split_name", split_is_named=False)
+
+    def with_split(self, role: str, name: str | None = None, label_column: str | None = None) -> "Source | None":
+        """The split that is held out from this training data, or None if there is none or its labels are withheld."""
         origin, *others = self.origins()
-        if others or (isinstance(origin, Path) and not is_saved_dataset(origin)):
-            return None
         splits = self._splits(origin)
-        for split in _SPLIT_SPELLINGS.get(name, (name,)):
-            if len(splits) > 1 and split in splits and not _labels_withheld(splits[split]):
-                return replace(self, split=split)
-        return None
+        if not name and (others or len(splits) < 2):
+            return None
+        held_out = self.at_split(role, name)
+        if not name and (held_out.split not in splits or held_out.split == self.split):
+            return None
+        split, training = held_out.dataset(held_out.origins()[0]), self.dataset(origin)
+        if held_out.split == self.split or len(splits) == 1:
+            raise InputError(f"{held_out.split_flag} {name} is also the split to train on. Choose another.")
+        if labels_withheld(split, training, label_column):
+            logger.info("Skipping the %s split: its labels are withheld (all are -1 or empty).", held_out.split)
+            return None
+        return held_out
 
     def _splits(self, origin: "Path | Source") -> dict[str, Any]:
+        """Empty for a plain file, or a data set that is not divided."""
+        loaded = self._load(origin)
+        return loaded if isinstance(loaded, dict) else {}
+
+    def _load(self, origin: "Path | Source") -> Any:
         if isinstance(origin, Source):
             return self._hub_splits
+        if not is_saved_dataset(origin):
+            return None
         import datasets
 
         with reading(origin, ValueError, KeyError, IndexError):
-            saved = datasets.load_from_disk(str(origin))
-        return saved if isinstance(saved, dict) else {self.split: saved}
+            return datasets.load_from_disk(str(origin))
 
     @cached_property
     def _hub_splits(self) -> dict[str, Any]:
@@ -97,14 +125,3 @@ class Source:
                 f"The data set {self.dataset_name} cannot be loaded: {error}\n"
                 "Check --dataset_name, --dataset_config_name and the connection; a private one needs `hf auth login`."
             ) from error
-
-
-def cornell_copies(paths: list[Path]) -> list[tuple[Path, Path]]:
-    """The (lines, conversations) files of each folder that has both among `paths`."""
-    lines, conversations = ({path.parent: path for path in paths if plain_name(path) == name} for name in CORNELL_FILES)
-    return [(path, conversations[folder]) for folder, path in lines.items() if folder in conversations]
-
-
-def _labels_withheld(dataset: Any) -> bool:
-    columns = [name for name, feature in dataset.features.items() if hasattr(feature, "names")]
-    return bool(columns) and all(set(dataset.unique(name)) <= {-1, None} for name in columns)

@@ -1,22 +1,33 @@
 """Any source as one table."""
 
+import logging
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from bert_hf.data.reading.arrow import dataset_part, parquet_part
+from bert_hf.data.reading.class_layouts import ClassLayout, UnclearLayout, find_class_layout
 from bert_hf.data.reading.delimited import delimited_rows, header_delimiter
-from bert_hf.data.reading.files import first_line, format_suffix, read_lines
+from bert_hf.data.reading.fasttext import fasttext_part, is_fasttext
+from bert_hf.data.reading.files import (
+    JSON_SUFFIXES,
+    PARQUET_SUFFIXES,
+    TABLE_SUFFIXES,
+    WORKBOOK_SUFFIXES,
+    first_line,
+    format_suffix,
+    read_lines,
+)
 from bert_hf.data.reading.header import headed_part
 from bert_hf.data.reading.names import name_key
 from bert_hf.data.reading.part import Part, by_column
 from bert_hf.data.reading.records import json_part
 from bert_hf.data.reading.source import Source
 from bert_hf.data.reading.workbook import workbook_rows
+from bert_hf.errors import InputError
 
-_JSON = (".json", ".jsonl", ".ndjson")
-_PARQUET = (".parquet", ".pq")
-_WORKBOOK = (".xlsx", ".xlsm")
+logger = logging.getLogger(__name__)
 
 
 class Table:
@@ -30,44 +41,98 @@ class Table:
             self.columns += [column for column in part.columns if name_key(column) not in known]
 
     def batches(self) -> Iterator[dict[str, list[Any]]]:
-        """Every row in order, with its cells unchanged."""
+        """Every row in order, with its cells unchanged. A batch may span files, since each may hold a single text."""
+        return by_column(self.columns, self._rows())
+
+    def _rows(self) -> Iterator[Sequence[Any]]:
         for part in self.parts:
-            own_names = {name_key(column): column for column in part.columns}
-            for batch in by_column(part.columns, (cells for _, cells in part.rows())):
-                missing = [None] * len(batch[part.columns[0]])
-                yield {
-                    column: batch.get(column) or batch.get(own_names.get(name_key(column), column), missing)
-                    for column in self.columns
-                }
+            positions = [part.find(column) for column in self.columns]
+            for _, cells in part.rows():
+                yield [None if position is None else cells[position] for position in positions]
 
 
 def open_table(source: Source, expected: Sequence[str] = ()) -> Table:
     """Opens a source for streaming. `expected`, column names that the user gave, help to tell a header from data."""
-    return Table([open_part(source, origin, expected) for origin in source.origins()])
+    origins, layout = source.origins(), None
+    with suppress(UnclearLayout):  # no labels are needed here, so each line is then simply a text
+        layout = find_class_layout(source)
+    if layout:
+        parts = [layout.open(path, source.encoding, "text", "label") for path in source.paths()]
+    else:
+        parts = [open_part(source, origin, expected) for origin in origins]
+    _refuse_earlier_predictions(source, parts)
+    for reason, count in source.found.skipped.items():
+        logger.info("Passed over in %s: %s (%d).", source, reason, count)
+    return Table(parts)
+
+
+def open_labelled_table(
+    source: Source, text_columns: Sequence[str], label_column: str | None, layout: ClassLayout | None
+) -> Table:
+    """Layouts with no header take the names asked for, so that they can serve as the test data of any table."""
+    names = (text_columns[0] if text_columns else "text"), label_column or "label"
+    expected = [*text_columns, *([label_column] if label_column else ())]
+
+    def opened(origin: Path | Source) -> Part:
+        if layout and isinstance(origin, Path):
+            return layout.open(origin, source.encoding, *names)
+        if isinstance(origin, Path) and _is_fasttext(source, origin):
+            return fasttext_part(origin, source.encoding, *names)
+        if isinstance(origin, Path) and is_plain_text(source, origin):
+            return _table_file(source, origin, expected)  # labels need columns, as a spreadsheet exports them to .txt
+        return open_part(source, origin, expected)
+
+    return Table([opened(origin) for origin in source.origins()])
+
+
+def open_part(source: Source, origin: Path | Source, expected: Sequence[str]) -> Part:
+    if isinstance(origin, Source) or origin.is_dir():
+        return dataset_part(str(origin), source.dataset(origin))
+    if _is_fasttext(source, origin):
+        return fasttext_part(origin, source.encoding, (source.column_names or ("text",))[0], "label")
+    if is_plain_text(source, origin):
+        columns = list(source.column_names or ["text"])
+        return Part(str(origin), columns, lambda: enumerate(zip(read_lines(origin, source.encoding), strict=True), 1))
+    return _table_file(source, origin, expected)
 
 
 def is_plain_text(source: Source, origin: Path | Source) -> bool:
-    """Whether this is a file with a text a line. A plain header, or naming several columns, makes it a table."""
+    """Whether this is a file with a text a line, and nothing else."""
+    return isinstance(origin, Path) and _has_no_columns(source, origin) and not is_fasttext(origin, source.encoding)
+
+
+def _is_fasttext(source: Source, path: Path) -> bool:
+    return _has_no_columns(source, path) and is_fasttext(path, source.encoding)
+
+
+def _has_no_columns(source: Source, path: Path) -> bool:
+    """A plain header, or naming several columns, makes any file a table."""
     return (
-        isinstance(origin, Path)
-        and origin.is_file()
-        and format_suffix(origin) not in (".csv", ".tsv", *_JSON, *_PARQUET, *_WORKBOOK)
+        path.is_file()
+        and format_suffix(path) not in TABLE_SUFFIXES
         and len(source.column_names or ()) < 2
-        and not header_delimiter(first_line(origin).replace(", ", " "))  # a comma and a space is prose
+        and not header_delimiter(first_line(path, source.encoding).replace(", ", " "))  # a comma and a space is prose
     )
 
 
-def open_part(source: Source, origin: Path | Source, expected: Sequence[str], labelled: bool = False) -> Part:
-    """Labelled rows need columns, so for those a .txt file is read as a spreadsheet exports it."""
-    if isinstance(origin, Source) or origin.is_dir():
-        return dataset_part(str(origin), source.dataset(origin))
-    if is_plain_text(source, origin) and not labelled:
-        columns = list(source.column_names or ["text"])
-        return Part(str(origin), columns, lambda: enumerate(zip(read_lines(origin, source.encoding), strict=True), 1))
-    suffix = format_suffix(origin)
-    if suffix in _JSON:
-        return json_part(origin, source.encoding)
-    if suffix in _PARQUET:
-        return parquet_part(origin)
-    rows = (lambda: workbook_rows(origin)) if suffix in _WORKBOOK else delimited_rows(origin, source.encoding)
-    return headed_part(str(origin), rows, source.column_names, expected, is_sheet=suffix in _WORKBOOK)
+def _table_file(source: Source, path: Path, expected: Sequence[str]) -> Part:
+    suffix = format_suffix(path)
+    if suffix in JSON_SUFFIXES:
+        return json_part(path, source.encoding)
+    if suffix in PARQUET_SUFFIXES:
+        return parquet_part(path)
+    is_sheet = suffix in WORKBOOK_SUFFIXES
+    rows = (lambda: workbook_rows(path)) if is_sheet else delimited_rows(path, source.encoding)
+    return headed_part(str(path), rows, source.column_names, expected, is_sheet)
+
+
+def _refuse_earlier_predictions(source: Source, parts: list[Part]) -> None:
+    """Predictions that were written among their inputs would bring every row a second time."""
+    outputs = [part for part in parts if {"prediction", "score"} <= set(part.columns)]
+    named = {str(Path(name).expanduser()) for name in source.files}
+    unasked = [part.name for part in outputs if part.name not in named]
+    if unasked and len(outputs) < len(parts):
+        raise InputError(
+            f"{unasked[0]} holds earlier predictions, and would be read as part of {source}. "
+            "Move it elsewhere, and choose an --output_file outside the input."
+        )
