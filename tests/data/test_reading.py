@@ -70,7 +70,6 @@ SAME_AS_CLEAN = {
     "spaced.csv": delimited(quoting=csv.QUOTE_ALL).replace('","', '", "'),
     "declared.csv": "sep=;\n" + delimited(delimiter=";"),
     "mark.csv": "\ufeff" + CLEAN,
-    "wide.csv": CLEAN.encode("utf-16"),
     "crlf.csv": CLEAN.replace("\n", "\r\n"),
     "cr.csv": CLEAN.replace("\n", "\r"),
     "empty rows.csv": delimited([(), *ROWS[:2], ("", ""), (" ",), *ROWS[2:], ("", "")]),
@@ -106,6 +105,8 @@ def test_reads_as_the_clean_file(save, name):
 
 
 REFUSED = {
+    "wide.csv": (CLEAN.encode("utf-16"), r"line 1: .*--encoding.*utf-16"),
+    "late.csv": (b"text,label\n" + b"fine,a\n" * 200_000 + b"caf\xe9,b\n", "line 200002: .*--encoding"),
     "windows.csv": ("text,label\nfine,a\ncafé,b\n".encode("cp1252"), r"line 3: .*--encoding"),
     "no header.csv": (delimited(header=None), r"row 1: .*no header.*--column_names"),
     "no header, short.csv": ("good,pos\nbad,neg\nfine,pos\n", "no header"),
@@ -157,6 +158,9 @@ def test_a_lone_first_word_is_not_taken_for_a_header(save):
 
 def test_flags_mend_what_was_refused(save):
     assert labelled(save("a.csv", REFUSED["windows.csv"][0], encoding="cp1252")) == [("fine", "a"), ("café", "b")]
+    assert labelled(save("wide.csv", REFUSED["wide.csv"][0], encoding="utf-16")) == ROWS
+    with pytest.raises(InputError, match="narrow.csv: this is not utf-16 text"):
+        read_examples(save("narrow.csv", CLEAN, encoding="utf-16"))
     assert labelled(save("b.csv", delimited(header=None), column_names=("text", "label"))) == ROWS
     assert labelled(save("c.csv", CLEAN, column_names=("mine", "yours")), ["mine"], "yours") == ROWS
     assert labelled(save("d.csv", delimited(header=("How was it?", "Mood"))), ["how was it?"]) == ROWS
@@ -262,7 +266,7 @@ def test_saved_and_hub_data_sets(save, tmp_path, monkeypatch):
 def test_blank_lines_end_documents(save, tmp_path):
     source = save("texts/a.txt", "\ufeffone\r\ntwo \r\n \r\n\r\nthree\u0085\u2028four")
     assert documents(source) == [("one", 0, False), ("two", 0, True), ("three\u0085\u2028four", 1, False)]
-    assert documents(save("texts/b", "\nfive\nsix\n\n\n".encode("utf-16"))) == [("five", 0, False), ("six", 1, False)]
+    assert documents(save("texts/b", "\nfive\nsix\n\n\n")) == [("five", 0, False), ("six", 1, False)]
     assert [row[1] for row in documents(Source((str(tmp_path / "texts"),)))] == [0, 0, 1, 2, 3]
     with pytest.raises(InputError, match="is empty"):
         read_corpus(save("c.txt", "\n \n"))
@@ -278,7 +282,11 @@ def test_cornell(save, tmp_path, encoding):
     alone = save("cornell/movie_lines.txt.gz", gzip.compress(lines.encode(encoding)))
     save("cornell/movie_conversations.txt", talks)
     save("cornell/chameleons.pdf", bytes(100))
-    source = Source((str(tmp_path / "cornell"),))
+    source = source_of(tmp_path / "cornell")
+    if encoding != "iso-8859-1":
+        with pytest.raises(InputError, match="line 1: this copy is not in .* pass --encoding utf-8"):
+            read_corpus(source)
+        source = source_of(tmp_path / "cornell", encoding="utf-8")
     expected = [("Café?", 0, False), ("Yes.", 0, True), ("No.", 0, False), (texts[4], 1, False), ("Yes.", 1, True)]
     assert documents(source) == expected
     assert read_corpus(source).skipped == {"empty utterances": 2, "pairs with an empty utterance": 2}
@@ -323,7 +331,7 @@ def test_cache_of_a_killed_run_is_not_trusted(save, tmp_path):
 @pytest.mark.parametrize("seed", range(40))
 def test_what_a_library_writes_is_read_back_at_any_block_size(save, monkeypatch, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(files, "BLOCK_BYTES", rng.randint(3, 50))
+    monkeypatch.setattr(files, "BLOCK_SIZE", rng.randint(3, 50))
     pieces = ["word", "é", "語", "😀", ",", ";", "|", '"', "'", "\\", " ", "\n", "[", "]", "{"]
     texts = ["".join(rng.choices(pieces, k=rng.randint(1, 12))) + "." for _ in range(rng.randint(1, 20))]
     rows = [(text, rng.choice("ab")) for text in texts]
@@ -411,6 +419,10 @@ def test_notes_with_a_picture(save, tmp_path):
     save("texts/a.md", "fine")
     save("texts/paper.pdf", "%PDF-1.4\nplain enough")
     assert documents(source_of(tmp_path / "texts")) == [("fine", 0, False)]
+    save("texts/wide", "Привет".encode("utf-16"))
+    with pytest.raises(InputError, match="wide, line 1: this is not utf-8"):
+        read_corpus(source_of(tmp_path / "texts"))
+    save("texts/wide", "fine")
     save("texts/zeroed.txt", bytes(100))
     with pytest.raises(InputError, match="zeroed.txt is a binary file"):
         read_corpus(source_of(tmp_path / "texts"))

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import pyarrow as pa
 import xxhash
 
-from bert_hf.data.reading.files import BLOCK_BYTES, format_suffix, reading
+from bert_hf.data.reading.files import BLOCK_SIZE, format_suffix, reading
 from bert_hf.data.reading.finding import cornell_copies
 from bert_hf.data.reading.source import Source
 from bert_hf.errors import WriteError
@@ -84,7 +84,7 @@ def _key(source: Source, options: list[Any]) -> str:
 def _file_hash(path: Path) -> str:
     digest = xxhash.xxh3_128()
     with reading(path), path.open("rb") as file:
-        while block := file.read(BLOCK_BYTES):
+        while block := file.read(BLOCK_SIZE):
             digest.update(block)
     return digest.hexdigest()
 

@@ -1,7 +1,6 @@
 """Getting at the bytes, text and lines of a file."""
 
 import bz2
-import codecs
 import gzip
 import io
 import lzma
@@ -9,7 +8,6 @@ import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -19,7 +17,8 @@ import pyarrow as pa
 from bert_hf.errors import InputError
 
 MAX_CHARACTERS = 32_000_000  # in one line, cell or JSON record: ten times War and Peace
-BLOCK_BYTES = 1 << 20
+BLOCK_SIZE = 1 << 20  # the bytes, or characters, that are read at a time
+_START_CHARACTERS = 8192
 
 # Each wraps an open binary file, given "rb" or "wb".
 COMPRESSIONS: dict[str, Callable[..., Any]] = {
@@ -34,11 +33,8 @@ PARQUET_SUFFIXES = (".parquet", ".pq")
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 TABLE_SUFFIXES = DELIMITED_SUFFIXES + JSON_SUFFIXES + PARQUET_SUFFIXES + WORKBOOK_SUFFIXES
 TEXT_SUFFIXES = (".txt", ".text", ".md")
+_UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1a]")
-
-
-class EncodingError(InputError):
-    """The bytes of a file are not text in the encoding that it was read with."""
 
 
 def plain_name(path: Path) -> str:
@@ -65,59 +61,65 @@ def reading(path: Path, *faults: type[Exception]) -> Iterator[None]:
         ) from error
 
 
-def _byte_blocks(path: Path) -> Iterator[bytes]:
+@contextmanager
+def _open_text(path: Path, encoding: str | None) -> Iterator[io.TextIOWrapper]:
+    """Every line end is read as `\\n`. A byte that is no text becomes a surrogate, by which its line is found."""
     decompress = COMPRESSIONS.get(path.suffix.lower())
     with reading(path), path.open("rb") as file:
-        yield from iter(partial((decompress(file, "rb") if decompress else file).read, BLOCK_BYTES), b"")
+        stream = decompress(file, "rb") if decompress else file
+        with io.TextIOWrapper(stream, encoding or "utf-8", errors="surrogateescape") as text:
+            try:
+                yield text
+            except UnicodeError as error:  # UTF-16 and its like have faults that no surrogate stands for
+                raise _wrong_encoding(str(path), encoding) from error
 
 
 def _start(path: Path, encoding: str | None) -> str:
-    start = next(_byte_blocks(path), b"")[:8192]
-    return start.decode(encoding or ("utf-16" if start[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8"), "replace")
+    with _open_text(path, encoding) as text:
+        return text.read(_START_CHARACTERS).removeprefix("\ufeff")
+
+
+def first_line(path: Path, encoding: str | None) -> str:
+    return _start(path, encoding).partition("\n")[0][:1000]
 
 
 def first_lines(path: Path, encoding: str | None) -> list[str]:
     """A few lines from the top, less the blank ones, from which to tell how the file is laid out."""
-    return [line for line in re.split("[\r\n]", _start(path, encoding).removeprefix("\ufeff")) if line.strip()][:20]
-
-
-def first_line(path: Path, encoding: str | None) -> str:
-    return re.split("[\r\n]", _start(path, encoding).removeprefix("\ufeff")[:1000])[0]
+    return [line for line in _start(path, encoding).split("\n") if line.strip()][:20]
 
 
 def is_binary(path: Path, encoding: str | None) -> bool:
-    return _is_binary(_start(path, encoding))
-
-
-def _is_binary(start: str) -> bool:
+    start = _start(path, encoding)
+    # Text in the wrong encoding may be as full of zeros as a picture, but it must be reported and not passed over.
+    if start.startswith(("\udcff\udcfe", "\udcfe\udcff")):
+        return False
     # A PDF may begin with pages of plain characters.
     return start.startswith("%PDF-") or len(_CONTROL_CHARACTER.findall(start)) > 2 + len(start) / 50
 
 
 def text_blocks(path: Path, encoding: str | None) -> Iterator[str]:
-    """The text of a file in pieces, with every line end as `\\n`."""
-    blocks = _byte_blocks(path)
-    first = next(blocks, b"")
-    encoding = encoding or ("utf-16" if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8")
-    if _is_binary(first[:8192].decode(encoding, "replace")):
+    """The text of a file in pieces."""
+    if is_binary(path, encoding):
         raise InputError(
-            f"{path} is a binary file, not {encoding} text. Unpack it, or save it as text, CSV, JSON Lines, Parquet "
-            "or .xlsx under a name that says so. If it is text, name its encoding with --encoding (such as utf-16-le)."
+            f"{path} is a binary file, not {encoding or 'utf-8'} text. Unpack it, or save it as text, CSV, JSON Lines, "
+            "Parquet or .xlsx under a name that says so. If it is text, name its encoding with --encoding (such as "
+            "utf-16-le)."
         )
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
     line = 1
-    try:
-        for block in chain([first], blocks, [b""]):
-            text = decoder.decode(block, final=not block)
-            line += text.count("\n")
-            yield text
-    except UnicodeError as error:
-        if isinstance(error, UnicodeDecodeError):
-            line += error.object[: error.start].count(b"\n")
-        raise EncodingError(
-            f"{path}, line {line}: this is not {encoding} text. Name the file's encoding with --encoding "
-            "(Excel on Western Windows saves cp1252), or save it as UTF-8."
-        ) from error
+    with _open_text(path, encoding) as text:
+        while block := text.read(BLOCK_SIZE):
+            if not block.isascii() and (fault := _UNDECODED_BYTE.search(block)):
+                line += block.count("\n", 0, fault.start())
+                raise _wrong_encoding(f"{path}, line {line}", encoding)
+            line += block.count("\n")
+            yield block
+
+
+def _wrong_encoding(place: str, encoding: str | None) -> InputError:
+    return InputError(
+        f"{place}: this is not {encoding or 'utf-8'} text. Save the file as UTF-8, or name its encoding with "
+        '--encoding: Excel on Western Windows saves CSV as cp1252, and "Unicode text" as utf-16.'
+    )
 
 
 def line_blocks(path: Path, encoding: str | None) -> Iterator[list[str]]:
