@@ -1,5 +1,6 @@
 """Each command's arguments. They stand apart from the commands, so that `--help` and `inspect` import no torch."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
@@ -16,17 +17,43 @@ def flag(description: str, default: Any = None) -> Any:
     return field(default=default, metadata={"help": description})
 
 
+def _names_or_data(given: Any) -> Any:
+    """A list of file names, or else the DataFrame or data set that stands in their place, as an `InMemory`."""
+    if given is None or isinstance(given, str | os.PathLike):
+        return [os.fspath(given)] if given else []
+    if isinstance(given, Sequence) and all(isinstance(name, str | os.PathLike) for name in given):
+        return [os.fspath(name) for name in given]
+    from bert_hf.data.reading import InMemory
+
+    return given if isinstance(given, InMemory) else InMemory(given)
+
+
 @dataclass(kw_only=True)
 class FileArguments:
     encoding: str | None = flag("The files' text encoding, such as cp1252, when it is not UTF-8.")
     column_names: list[str] | None = flag("Names for the columns of a table that has no header.")
     text_column_names: list[str] | None = flag("The text column, or two for sentence pairs. Found if unambiguous.")
 
-    def source(self, files: str | Sequence[str] | None) -> "Source":
-        from bert_hf.data.reading import Source
+    def __post_init__(self) -> None:
+        """From Python, each flag that takes files also takes a Path, a DataFrame, a Dataset or a DatasetDict."""
+        for name in ("train_file", "validation_file", "test_file"):
+            if getattr(self, name, None) is not None:
+                setattr(self, name, _names_or_data(getattr(self, name)))
+        # A DataFrame's columns may be numbered, and 0 would otherwise be taken for no name.
+        if self.text_column_names:
+            names = [self.text_column_names] if isinstance(self.text_column_names, str) else self.text_column_names
+            self.text_column_names = list(map(str, names))
+        if isinstance(label_column := getattr(self, "label_column_name", None), int):
+            self.label_column_name: str | None = str(label_column)
 
+    def source(self, files: Any) -> "Source":
+        """`files` is a name or a Path, a list of them, a DataFrame, a Dataset or a DatasetDict."""
+        from bert_hf.data.reading import InMemory, Source
+
+        files = _names_or_data(files)
         return Source(
-            files=(files,) if isinstance(files, str) else tuple(map(str, files or ())),
+            files=tuple(files),
+            in_memory=files if isinstance(files, InMemory) else None,
             dataset_name=None if files else getattr(self, "dataset_name", None),
             dataset_config_name=None if files else getattr(self, "dataset_config_name", None),
             encoding=self.encoding,
@@ -34,7 +61,7 @@ class FileArguments:
             output_dir=getattr(self, "output_dir", None),
         )
 
-    def split_source(self, files: str | Sequence[str], split: str) -> "Source":
+    def split_source(self, files: Any, split: str) -> "Source":
         """The files given for a split. Of a saved data set with several splits, that one and never `train`."""
         return self.source(files).at_split(split, getattr(self, f"{split}_split_name", None))
 
@@ -142,6 +169,13 @@ class PredictArguments(InferenceArguments):
     text: list[str] | None = flag("Texts to read. For a model of sentence pairs, two at a time.")
     input_file: str | None = flag("A file of texts, in place of --text.")
     output_file: str | None = flag("Gets the input's rows with `prediction` and `score`. Its ending sets the format.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.input_file, os.PathLike):
+            self.input_file = os.fspath(self.input_file)
+        elif self.input_file is not None and not isinstance(self.input_file, str):
+            self.input_file = _names_or_data(self.input_file)
 
 
 @dataclass(kw_only=True)

@@ -19,6 +19,7 @@ import pyarrow as pa
 from bert_hf.data.reading.files import COMPRESSIONS, format_suffix
 from bert_hf.data.reading.finding import files_below, matching_paths
 from bert_hf.data.reading.formulas import guarded
+from bert_hf.data.reading.in_memory import InMemory
 from bert_hf.errors import InputError
 from bert_hf.files.atomic import atomic_write
 
@@ -60,14 +61,14 @@ def write_table(path: str | Path, batches: Batches, inputs: Sequence[str] = ()) 
 
 
 def refuse_overwriting_inputs(
-    outputs: Iterable[Path], inputs: Iterable[str], output_dir: str | Path | None = None
+    outputs: Iterable[Path], inputs: Iterable[str | InMemory], output_dir: str | Path | None = None
 ) -> None:
     """Raises an InputError if writing, or removing, any of `outputs` would destroy a file of `inputs`.
 
     Args:
         outputs: The files, or whole folders, that a command replaces. Those that do not exist yet are safe.
         inputs: Files, globs and folders, as the user gave them. A name that is not on the disk, such as a Hub
-            model's, matches nothing.
+            model's, matches nothing, and neither does data in memory.
         output_dir: The command's output folder. Like the folder of any run, it is no part of an input folder that it
             stands in.
     """
@@ -76,6 +77,8 @@ def refuse_overwriting_inputs(
     if not replaced:
         return
     for name in inputs:
+        if isinstance(name, InMemory):
+            continue
         for match in matching_paths(name, output_dir):
             for file in files_below(match, output_dir, only_data=False):
                 if file.exists() and (output := replaced.get(_file_identity(file))):

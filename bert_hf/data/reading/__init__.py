@@ -4,12 +4,14 @@ from bert_hf.data.reading.cells import cell_text
 from bert_hf.data.reading.columns import find_text_columns, has_label_column
 from bert_hf.data.reading.corpus import Corpus, read_corpus
 from bert_hf.data.reading.examples import Examples, read_examples
+from bert_hf.data.reading.in_memory import InMemory
 from bert_hf.data.reading.source import Source
 from bert_hf.data.reading.tables import Table, open_table
 
 __all__ = [
     "Corpus",
     "Examples",
+    "InMemory",
     "Source",
     "Table",
     "cell_text",

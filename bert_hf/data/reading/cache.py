@@ -11,6 +11,8 @@ import xxhash
 
 from bert_hf.data.reading.files import BLOCK_SIZE, format_suffix, reading
 from bert_hf.data.reading.finding import cornell_copies
+from bert_hf.data.reading.in_memory import loaded_part
+from bert_hf.data.reading.part import Part
 from bert_hf.data.reading.source import Source
 from bert_hf.errors import WriteError
 from bert_hf.files.atomic import atomic_write, unfinished_writes
@@ -72,6 +74,8 @@ def _key(source: Source, options: list[Any]) -> str:
     for origin in source.origins():
         if isinstance(origin, Path) and origin.is_file():
             contents.append([format_suffix(origin), _file_hash(origin)])
+        elif source.in_memory:
+            contents.append(_rows_hash(loaded_part(str(source), source.dataset(origin))))
         else:
             dataset = source.dataset(origin)
             files = [_file_hash(Path(file["filename"])) for file in dataset.cache_files]
@@ -86,6 +90,14 @@ def _file_hash(path: Path) -> str:
     with reading(path), path.open("rb") as file:
         while block := file.read(BLOCK_SIZE):
             digest.update(block)
+    return digest.hexdigest()
+
+
+def _rows_hash(part: Part) -> str:
+    """A DataFrame may have been changed in place, and a Dataset's files say nothing of `select` or `rename_column`."""
+    digest = xxhash.xxh3_128(ascii([part.columns, part.class_names]).encode())
+    for _, cells in part.rows():
+        digest.update(ascii(cells).encode())
     return digest.hexdigest()
 
 

@@ -74,17 +74,17 @@ def _records(path: Path, encoding: str | None) -> Iterator[tuple[int, dict[str, 
         if not isinstance(record, dict):
             raise invalid(line, "this is not a JSON object")
         if _SURROGATE_ESCAPE.search(text, start, end):
-            record = _without_surrogates(record)
+            record = without_surrogates(record)
         count += 1
         yield count if in_array else line, record
         line += text.count("\n", start, end)
         start = end
 
 
-def _without_surrogates(value: Any) -> Any:
+def without_surrogates(value: Any) -> Any:
     """Half an emoji, left where a post was cut short, is valid JSON but cannot be stored: it becomes U+FFFD."""
     if isinstance(value, dict):
-        return {_without_surrogates(key): _without_surrogates(item) for key, item in value.items()}
+        return {without_surrogates(key): without_surrogates(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_without_surrogates(item) for item in value]
+        return [without_surrogates(item) for item in value]
     return _SURROGATE.sub("\ufffd", value) if isinstance(value, str) else value

@@ -1,4 +1,4 @@
-"""Where rows come from: files, a data set saved to disk, or one on the Hub."""
+"""Where rows come from: files, a data set saved to disk or on the Hub, or data in memory."""
 
 import logging
 from dataclasses import dataclass, replace
@@ -8,6 +8,7 @@ from typing import Any
 
 from bert_hf.data.reading.files import reading
 from bert_hf.data.reading.finding import FoundFiles, find_data, is_saved_dataset
+from bert_hf.data.reading.in_memory import InMemory
 from bert_hf.data.reading.names import SPLIT_SPELLINGS
 from bert_hf.data.reading.withheld import labels_withheld
 from bert_hf.errors import InputError
@@ -17,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Source:
-    """Files, folders and globs, or a Hub data set, and what is needed to read them."""
+    """Files, folders and globs, a Hub data set, or data in memory, and what is needed to read them."""
 
     files: tuple[str, ...] = ()
     dataset_name: str | None = None
@@ -28,9 +29,10 @@ class Source:
     split_flag: str = "--train_split_name"  # the flag that chooses `split`, for messages
     split_is_named: bool = False  # the user chose `split`, so no other will do
     output_dir: str | None = None  # not data, even where it stands in a data folder
+    in_memory: InMemory | None = None
 
     def __post_init__(self) -> None:
-        if bool(self.files) == bool(self.dataset_name):
+        if sum(map(bool, (self.files, self.dataset_name, self.in_memory))) != 1:
             raise InputError("Give the data either as files (--train_file) or as a Hub data set (--dataset_name).")
         try:
             "a".encode(self.encoding or "utf-8")
@@ -38,6 +40,8 @@ class Source:
             raise InputError(f"--encoding {self.encoding} is not known. Examples: utf-8, cp1252, utf-16.") from None
 
     def __str__(self) -> str:
+        if self.in_memory:
+            return f"{self.in_memory} ({self.split} split)" if self._splits(self) else str(self.in_memory)
         if self.dataset_name:
             return f"{'/'.join(filter(None, (self.dataset_name, self.dataset_config_name)))} ({self.split} split)"
         return ", ".join(map(str, self.files[:3])) + (f" and {len(self.files) - 3} more" if self.files[3:] else "")
@@ -62,7 +66,7 @@ class Source:
         return origins
 
     def dataset(self, origin: "Path | Source") -> Any:
-        """The `datasets.Dataset` that an origin stands for, or None for a plain file."""
+        """The Dataset or DataFrame that an origin stands for, or None for a plain file."""
         splits = self._splits(origin)
         if not splits:
             return self._load(origin)
@@ -106,7 +110,7 @@ class Source:
 
     def _load(self, origin: "Path | Source") -> Any:
         if isinstance(origin, Source):
-            return self._hub_splits
+            return self.in_memory.data if self.in_memory else self._hub_splits
         if not is_saved_dataset(origin):
             return None
         import datasets

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from bert_hf.data.reading.arrow import dataset_part, parquet_part
+from bert_hf.data.reading.arrow import parquet_part
 from bert_hf.data.reading.class_layouts import ClassLayout, UnclearLayout, find_class_layout
 from bert_hf.data.reading.delimited import delimited_rows, header_delimiter
 from bert_hf.data.reading.fasttext import fasttext_part, is_fasttext
@@ -20,6 +20,7 @@ from bert_hf.data.reading.files import (
     read_lines,
 )
 from bert_hf.data.reading.header import headed_part
+from bert_hf.data.reading.in_memory import loaded_part
 from bert_hf.data.reading.names import name_key
 from bert_hf.data.reading.part import Part, by_column
 from bert_hf.data.reading.records import json_part
@@ -87,7 +88,7 @@ def open_labelled_table(
 
 def open_part(source: Source, origin: Path | Source, expected: Sequence[str]) -> Part:
     if isinstance(origin, Source) or origin.is_dir():
-        return dataset_part(str(origin), source.dataset(origin))
+        return loaded_part(str(origin), source.dataset(origin))
     if _is_fasttext(source, origin):
         return fasttext_part(origin, source.encoding, (source.column_names or ("text",))[0], "label")
     if is_plain_text(source, origin):
