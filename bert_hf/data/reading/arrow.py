@@ -6,25 +6,25 @@ from typing import Any
 
 import pyarrow as pa
 
-from bert_hf.data.reading.files import reading
-from bert_hf.data.reading.part import Part, Row
+from bert_hf.data.reading.files import reporting_read_errors
+from bert_hf.data.reading.shard import Row, Shard
 
 _BATCH_ROWS = 256
 
 
-def dataset_part(name: str, dataset: Any) -> Part:
+def dataset_shard(name: str, dataset: Any) -> Shard:
     class_names = _class_names(dataset.features)
 
     def rows() -> Iterator[Row]:
         return _rows(dataset.with_format("arrow").iter(_BATCH_ROWS), dataset.column_names, class_names)
 
-    return Part(name, dataset.column_names, rows, class_names)
+    return Shard(name, dataset.column_names, rows, class_names)
 
 
-def parquet_part(path: Path) -> Part:
+def parquet_shard(path: Path) -> Shard:
     import pyarrow.parquet as pq
 
-    with reading(path, pa.ArrowException), path.open("rb") as file:
+    with reporting_read_errors(path, pa.ArrowException), path.open("rb") as file:
         schema = pq.read_schema(file)
     class_names = {}
     if b"ClassLabel" in (schema.metadata or {}).get(b"huggingface", b""):
@@ -33,11 +33,11 @@ def parquet_part(path: Path) -> Part:
         class_names = _class_names(Features.from_arrow_schema(schema))
 
     def rows() -> Iterator[Row]:
-        with reading(path, pa.ArrowException), path.open("rb") as file:
+        with reporting_read_errors(path, pa.ArrowException), path.open("rb") as file:
             parquet = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)  # or a row group is read whole
             yield from _rows(parquet.iter_batches(_BATCH_ROWS, use_threads=False), schema.names, class_names)
 
-    return Part(str(path), schema.names, rows, class_names)
+    return Shard(str(path), schema.names, rows, class_names)
 
 
 def _class_names(features: dict[str, Any]) -> dict[str, list[str]]:

@@ -9,10 +9,10 @@ from typing import Any, Protocol
 import pyarrow as pa
 import xxhash
 
-from bert_hf.data.reading.files import BLOCK_SIZE, format_suffix, reading
+from bert_hf.data.reading.files import BLOCK_SIZE, format_suffix, reporting_read_errors
 from bert_hf.data.reading.finding import cornell_copies
-from bert_hf.data.reading.in_memory import loaded_part
-from bert_hf.data.reading.part import Part
+from bert_hf.data.reading.in_memory import loaded_shard
+from bert_hf.data.reading.shard import Shard
 from bert_hf.data.reading.source import Source
 from bert_hf.errors import WriteError
 from bert_hf.files.atomic import atomic_write, unfinished_writes
@@ -30,7 +30,7 @@ class Reader(Protocol):
         """What was learnt on the way, once the batches are spent."""
 
 
-def cached(source: Source, options: list[Any], make_reader: Callable[[], Reader]) -> dict[str, Any]:
+def cached_rows(source: Source, options: list[Any], make_reader: Callable[[], Reader]) -> dict[str, Any]:
     """The reader's details, with its rows as `dataset` and their hash as `fingerprint`."""
     import datasets
     from filelock import FileLock
@@ -75,7 +75,7 @@ def _key(source: Source, options: list[Any]) -> str:
         if isinstance(origin, Path) and origin.is_file():
             contents.append([format_suffix(origin), _file_hash(origin)])
         elif source.in_memory:
-            contents.append(_rows_hash(loaded_part(str(source), source.dataset(origin))))
+            contents.append(_rows_hash(loaded_shard(str(source), source.dataset(origin))))
         else:
             dataset = source.dataset(origin)
             files = [_file_hash(Path(file["filename"])) for file in dataset.cache_files]
@@ -87,16 +87,16 @@ def _key(source: Source, options: list[Any]) -> str:
 
 def _file_hash(path: Path) -> str:
     digest = xxhash.xxh3_128()
-    with reading(path), path.open("rb") as file:
+    with reporting_read_errors(path), path.open("rb") as file:
         while block := file.read(BLOCK_SIZE):
             digest.update(block)
     return digest.hexdigest()
 
 
-def _rows_hash(part: Part) -> str:
+def _rows_hash(shard: Shard) -> str:
     """A DataFrame may have been changed in place, and a Dataset's files say nothing of `select` or `rename_column`."""
-    digest = xxhash.xxh3_128(ascii([part.columns, part.class_names]).encode())
-    for _, cells in part.rows():
+    digest = xxhash.xxh3_128(ascii([shard.columns, shard.class_names]).encode())
+    for _, cells in shard.rows():
         digest.update(ascii(cells).encode())
     return digest.hexdigest()
 

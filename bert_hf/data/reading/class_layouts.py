@@ -20,7 +20,7 @@ from bert_hf.data.reading.files import (
 )
 from bert_hf.data.reading.finding import cornell_copies
 from bert_hf.data.reading.names import SPLIT_SPELLINGS, name_key
-from bert_hf.data.reading.part import Part
+from bert_hf.data.reading.shard import Shard
 from bert_hf.data.reading.source import Source
 from bert_hf.errors import InputError
 
@@ -43,12 +43,12 @@ class ClassLayout:
     file_is_one_text: bool  # or else each line is
     labels: dict[Path, str | None]
 
-    def open(self, path: Path, encoding: str | None, text_column: str, label_column: str) -> Part:
+    def open(self, path: Path, encoding: str | None, text_column: str, label_column: str) -> Shard:
         label = self.labels[path]
         if self.file_is_one_text:
             columns = ["path", text_column, label_column]
-            return Part(str(path), columns, lambda: iter([(1, (str(path), _whole_text(path, encoding), label))]))
-        return Part(
+            return Shard(str(path), columns, lambda: iter([(1, (str(path), _whole_text(path, encoding), label))]))
+        return Shard(
             str(path),
             [text_column, label_column],
             lambda: enumerate(((line, label) for line in read_lines(path, encoding)), 1),

@@ -16,7 +16,7 @@ from bert_hf.data.reading.names import (
     name_key,
     name_words,
 )
-from bert_hf.data.reading.part import Part
+from bert_hf.data.reading.shard import Shard
 from bert_hf.data.reading.tables import Table
 from bert_hf.errors import InputError
 
@@ -36,20 +36,20 @@ def find_text_columns(
     label_column: str | None = None,
 ) -> list[str]:
     """One column, or two for pairs, as the table spells them: `names`, else `preferred` if present, else found."""
-    part = table.parts[0]
-    sample = part.sample
-    if not names and preferred and set(map(name_key, preferred)) <= set(map(name_key, part.columns)):
+    shard = table.shards[0]
+    sample = shard.sample
+    if not names and preferred and set(map(name_key, preferred)) <= set(map(name_key, shard.columns)):
         names = preferred
     if not names:
-        names = _likely_texts(part, count, label_column)
+        names = _likely_texts(shard, count, label_column)
     if len(names) not in ((count,) if count else (1, 2)):
         needed = {None: "one text column, or two for pairs", 1: "one text column", 2: "two text columns"}[count]
         raise InputError(f"This needs {needed}, but {TEXT_FLAG} names {len(names)}: {list(names)}.")
-    columns = _present(table, names, TEXT_FLAG)
+    columns = _existing_columns(table, names, TEXT_FLAG)
     for column in columns:
         if any(isinstance(cell, list | dict | bytes) for cell in sample[column]):
             raise InputError(
-                f"{part.name}: the column {column!r} holds lists, objects or bytes, not text. Choose another with "
+                f"{shard.name}: the column {column!r} holds lists, objects or bytes, not text. Choose another with "
                 f"{TEXT_FLAG}, or save a record for each text (in pandas, to_json(orient='records'))."
             )
     return columns
@@ -57,70 +57,79 @@ def find_text_columns(
 
 def find_label_columns(table: Table, name: str | None, text_columns: Sequence[str]) -> list[str]:
     """The column of labels, or several if each label has a column of zeros and ones."""
-    part = table.parts[0]
-    columns = _present(table, _named_columns(part, name) if name else _likely_labels(part, text_columns), LABEL_FLAG)
+    shard = table.shards[0]
+    columns = _existing_columns(
+        table, _named_columns(shard, name) if name else _likely_labels(shard, text_columns), LABEL_FLAG
+    )
     for column in columns:
-        items = (item for cell in part.sample[column] for item in cell_list(cell) or [cell])
+        items = (item for cell in shard.sample[column] for item in cell_list(cell) or [cell])
         if any(isinstance(item, dict | bytes) for item in items):
-            raise InputError(f"{part.name}: the column {column!r} holds objects, not labels. Choose with {LABEL_FLAG}.")
+            raise InputError(
+                f"{shard.name}: the column {column!r} holds objects, not labels. Choose with {LABEL_FLAG}."
+            )
         if column in text_columns:
             raise InputError(
-                f"{part.name}: {column!r} cannot be both text and label. Change {TEXT_FLAG} or {LABEL_FLAG}."
+                f"{shard.name}: {column!r} cannot be both text and label. Change {TEXT_FLAG} or {LABEL_FLAG}."
             )
     return columns
 
 
 def has_label_column(table: Table, name: str | None) -> bool:
     """Whether a table has the column, or any of the columns, that a model's `config.label_column` names."""
-    part = table.parts[0]
-    return name is not None and any(part.find(column) is not None for column in _named_columns(part, name))
+    shard = table.shards[0]
+    return name is not None and any(shard.find(column) is not None for column in _named_columns(shard, name))
 
 
-def _named_columns(part: Part, name: str) -> list[str]:
-    return [name] if part.find(name) is not None else split_names(name)
+def _named_columns(shard: Shard, name: str) -> list[str]:
+    return [name] if shard.find(name) is not None else split_names(name)
 
 
-def _present(table: Table, names: Sequence[str], flag: str) -> list[str]:
+def _existing_columns(table: Table, names: Sequence[str], flag: str) -> list[str]:
     """The names as the first file spells them, once every file is known to have them."""
-    return [[part.columns[part.position(name, flag)] for name in names] for part in table.parts][0]
+    first, *others = table.shards
+    columns = [first.columns[first.position(name, flag)] for name in names]
+    for shard in others:
+        for name in names:
+            shard.position(name, flag)  # raises if the column is missing
+    return columns
 
 
-def _likely_labels(part: Part, text_columns: Sequence[str]) -> list[str]:
-    columns = [column for column in part.columns if column not in text_columns]
+def _likely_labels(shard: Shard, text_columns: Sequence[str]) -> list[str]:
+    columns = [column for column in shard.columns if column not in text_columns]
     if exact := [column for column in columns if name_key(column) in ("label", "labels")]:
         found = exact
     elif any(is_named(column, LABEL_NAMES) for column in columns):
         found = list(filter(hints_at_labels, columns))
     else:
-        found = [column for column in columns if hints_at_labels(column) or _may_be_labels(part, column)]
-        if len(found) > 1 and all(are_flags(part.sample[column]) for column in found):
+        found = [column for column in columns if hints_at_labels(column) or _may_be_labels(shard, column)]
+        if len(found) > 1 and all(are_flags(shard.sample[column]) for column in found):
             # Among other flags, `question` and `fake_id` are labels too, whatever their names suggest.
-            found = [column for column in columns if are_flags(part.sample[column]) and not _is_row_number(column)]
-    if len(found) == 1 or (found and not exact and all(are_flags(part.sample[column]) for column in found)):
+            found = [column for column in columns if are_flags(shard.sample[column]) and not _is_row_number(column)]
+    if len(found) == 1 or (found and not exact and all(are_flags(shard.sample[column]) for column in found)):
         return found
     cause = f"several columns may hold the labels, {found}" if found else "no column of labels was found"
     how = " (if each label has a column of 0 and 1, join their names with commas)" if found else ""
-    raise NoLabelColumn(f"{part.name}: {cause}. Its columns are {part.columns}: choose with {LABEL_FLAG}{how}.")
+    raise NoLabelColumn(f"{shard.name}: {cause}. Its columns are {shard.columns}: choose with {LABEL_FLAG}{how}.")
 
 
 def _is_row_number(column: str) -> bool:
     return all(is_identifier(word) or word.isdigit() for word in name_words(column)) and is_identifier(column)
 
 
-def _may_be_labels(part: Part, column: str) -> bool:
+def _may_be_labels(shard: Shard, column: str) -> bool:
     """Not if it is empty, or differs in nearly every row as addresses and dates do."""
-    cells = part.sample[column]
-    is_varied = len(_distinct_texts(part, column)) > max(20, 0.8 * len(cells))
+    cells = shard.sample[column]
+    is_varied = len(_distinct_texts(shard, column)) > max(20, 0.8 * len(cells))
     return any(map(cell_text, cells)) and not (is_varied or is_identifier(column) or is_named(column, TEXT_NAMES))
 
 
-def _likely_texts(part: Part, count: int | None, label_column: str | None) -> list[str]:
+def _likely_texts(shard: Shard, count: int | None, label_column: str | None) -> list[str]:
     columns = [
         column
-        for column in part.columns
+        for column in shard.columns
         if not (is_identifier(column) or is_named(column, LABEL_NAMES) or name_key(column) == name_key(label_column))
     ]
-    texts = {column: _distinct_texts(part, column) for column in columns}
+    texts = {column: _distinct_texts(shard, column) for column in columns}
 
     def most_said(among: Iterable[str]) -> int:
         return max((sum(map(len, texts[column])) for column in among), default=0)
@@ -140,12 +149,12 @@ def _likely_texts(part: Part, count: int | None, label_column: str | None) -> li
     found = called_text or named or worded
     if len(found) != (count or 1):
         cause = f"several columns may hold the text, {found}" if found[1:] else "too few columns of text were found"
-        raise InputError(f"{part.name}: {cause}. Its columns are {part.columns}: choose with {TEXT_FLAG}.")
+        raise InputError(f"{shard.name}: {cause}. Its columns are {shard.columns}: choose with {TEXT_FLAG}.")
     return found
 
 
-def _distinct_texts(part: Part, column: str) -> set[str]:
-    texts = {cell_text(cell) for cell in part.sample[column] if isinstance(cell, str) and cell_list(cell) is None}
+def _distinct_texts(shard: Shard, column: str) -> set[str]:
+    texts = {cell_text(cell) for cell in shard.sample[column] if isinstance(cell, str) and cell_list(cell) is None}
     return {text for text in texts if text and not NUMBER.fullmatch(text)}
 
 

@@ -3,21 +3,21 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate, dropwhile
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from bert_hf.data.reading.cache import cached
+from bert_hf.data.reading.cache import cached_rows
 from bert_hf.data.reading.cells import cell_text
 from bert_hf.data.reading.columns import find_text_columns
 from bert_hf.data.reading.cornell import SEPARATOR, cornell_rows
 from bert_hf.data.reading.files import first_line, line_blocks, read_lines
 from bert_hf.data.reading.finding import CORNELL_FILES, cornell_copies
-from bert_hf.data.reading.part import by_column
+from bert_hf.data.reading.shard import column_batches
 from bert_hf.data.reading.source import Source
-from bert_hf.data.reading.tables import Table, is_plain_text, open_part
+from bert_hf.data.reading.tables import Table, is_plain_text, open_shard
 from bert_hf.errors import InputError
 
 _FIELDS = ("text", "starts", "follows")  # `starts` marks the first row of a document
@@ -33,7 +33,7 @@ class Corpus:
 
 
 def read_corpus(source: Source, text_column: str | None = None) -> Corpus:
-    return Corpus(**cached(source, ["corpus", text_column], lambda: CorpusReader(source, text_column)))
+    return Corpus(**cached_rows(source, ["corpus", text_column], lambda: CorpusReader(source, text_column)))
 
 
 class CorpusReader:
@@ -63,19 +63,21 @@ class CorpusReader:
         cornell = dict(cornell_copies(self.source.paths()))
         for origin in self.source.origins():
             if isinstance(origin, Path) and origin in cornell:
-                yield from by_column(_FIELDS, cornell_rows(origin, cornell[origin], self.source.encoding, self.skipped))
+                yield from column_batches(
+                    _FIELDS, cornell_rows(origin, cornell[origin], self.source.encoding, self.skipped)
+                )
             elif origin in cornell.values():
                 continue
             elif isinstance(origin, Path) and is_plain_text(self.source, origin):
                 yield from _text_batches(origin, self.source.encoding)
             else:
-                yield from by_column(_FIELDS, self._cell_rows(origin))
+                yield from column_batches(_FIELDS, self._cell_rows(origin))
 
     def _cell_rows(self, origin: Path | Source) -> Iterator[tuple[str, bool, bool]]:
-        part = open_part(self.source, origin, self.names)
-        [column] = find_text_columns(Table([part]), self.names, count=1)
-        position = part.columns.index(column)
-        for _, cells in part.data_rows(self.skipped):
+        shard = open_shard(self.source, origin, self.names)
+        [column] = find_text_columns(Table([shard]), self.names, count=1)
+        position = shard.columns.index(column)
+        for _, cells in shard.data_rows(self.skipped):
             if text := cell_text(cells[position]):
                 yield text, True, False
             else:
@@ -89,14 +91,24 @@ def _text_batches(path: Path, encoding: str | None) -> Iterator[dict[str, list[A
             f"{path} is one file of the Cornell corpus. Give the folder with {' and '.join(CORNELL_FILES)}."
         )
     has_documents = _has_blank_line_between_texts(path, encoding)
-    before = ""
-    for lines in filter(None, line_blocks(path, encoding)):
-        texts = list(map(cell_text, lines))
-        follows = [has_documents and bool(one) for one, text in zip([before, *texts], texts, strict=False) if text]
-        before = texts[-1]
-        yield {"text": list(filter(None, texts)), "starts": [not one for one in follows], "follows": follows}
+    previous_text = ""
+    for lines in line_blocks(path, encoding):
+        texts, follows = [], []
+        for text in map(cell_text, lines):
+            if text:
+                texts.append(text)
+                follows.append(has_documents and previous_text != "")
+            previous_text = text
+        yield {"text": texts, "starts": [not is_pair for is_pair in follows], "follows": follows}
 
 
 def _has_blank_line_between_texts(path: Path, encoding: str | None) -> bool:
-    texts = dropwhile(lambda text: not text, map(str.strip, read_lines(path, encoding)))
-    return not all(texts) and any(texts)  # `all` stops at the first blank line, and `any` goes on from there
+    has_text = has_blank_after_text = False
+    for line in read_lines(path, encoding):
+        if not line.strip():
+            has_blank_after_text = has_text
+        elif has_blank_after_text:
+            return True
+        else:
+            has_text = True
+    return False

@@ -9,7 +9,7 @@ from pathlib import Path
 from bert_hf.data.reading.files import MAX_CHARACTERS, format_suffix, read_lines
 from bert_hf.data.reading.header import MAX_TITLE_ROWS
 from bert_hf.data.reading.names import is_usual_name
-from bert_hf.data.reading.part import Row, batched
+from bert_hf.data.reading.shard import Row, batched
 from bert_hf.errors import InputError
 
 DELIMITERS = "\t;,|"
@@ -18,7 +18,8 @@ DELIMITERS = "\t;,|"
 def delimited_rows(path: Path, encoding: str | None) -> Callable[[], Iterator[Row]]:
     """Every row, those above the header too, numbered by the line on which it starts."""
     csv.field_size_limit(MAX_CHARACTERS)
-    start = [line for (line,) in next(batched(zip(read_lines(path, encoding), strict=True)), [])]
+    first_batch = next(batched([line] for line in read_lines(path, encoding)), [])
+    start = [line for [line] in first_batch]
     delimiter = _find_delimiter(start, "\t" if format_suffix(path) == ".tsv" else ",")
     plain_quotes = delimiter == "\t" and _quotes_are_text(read_lines(path, encoding))
     spaced = delimiter != "\t" and f"{delimiter} " in next((line for line in start if delimiter in line), "")

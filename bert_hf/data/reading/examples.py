@@ -8,12 +8,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from bert_hf.data.reading.cache import cached
+from bert_hf.data.reading.cache import cached_rows
 from bert_hf.data.reading.cells import NUMBER, cell_list, cell_text, label_spellings
 from bert_hf.data.reading.class_layouts import find_class_layout
 from bert_hf.data.reading.columns import LABEL_FLAG, TEXT_FLAG, find_label_columns, find_text_columns
 from bert_hf.data.reading.flag_columns import flagged_labels, joined_names
-from bert_hf.data.reading.part import Part, by_column
+from bert_hf.data.reading.shard import Shard, column_batches
 from bert_hf.data.reading.source import Source
 from bert_hf.data.reading.tables import open_labelled_table
 from bert_hf.data.reading.totals import reads_as_totals
@@ -46,9 +46,9 @@ def read_examples(
 ) -> Examples:
     layout = find_class_layout(source, label_column)
     # The cache knows files by their content alone, so labels that come from their paths must join its key.
-    from_paths = layout and [layout.file_is_one_text, *layout.labels.values()]
+    from_paths = [layout.file_is_one_text, *layout.labels.values()] if layout else None
     options = ["examples", list(text_columns or ()), label_column, from_paths]
-    found = cached(source, options, lambda: ExampleReader(source, text_columns, label_column))
+    found = cached_rows(source, options, lambda: ExampleReader(source, text_columns, label_column))
     return Examples(**found, file_names=[str(origin) for origin in source.origins()])
 
 
@@ -84,15 +84,15 @@ class ExampleReader:
         }
 
     def batches(self) -> Iterator[dict[str, list[Any]]]:
-        return by_column(self.schema.names, (cells for _, cells in self.rows()))
+        return column_batches(self.schema.names, (cells for _, cells in self.rows()))
 
     def rows(self) -> Iterator[tuple[str, tuple[Any, ...]]]:
         """The name of the file, and the cells in the order of `schema`."""
         count = 0
-        for part in self.table.parts:
-            for example in self._examples(part):
+        for shard in self.table.shards:
+            for example in self._examples(shard):
                 count += 1
-                yield part.name, example
+                yield shard.name, example
             self.file_ends.append(count)
         # A ClassLabel column of nothing but -1 is no mistake: its labels are withheld, and the caller may skip it.
         if not count and not (self.class_names and self.skipped["rows with no label"]):
@@ -101,12 +101,12 @@ class ExampleReader:
                 f"Fill them in, or choose other columns with {TEXT_FLAG} and {LABEL_FLAG}."
             )
 
-    def _examples(self, part: Part) -> Iterator[tuple[Any, ...]]:
-        text_positions = [part.position(column, TEXT_FLAG) for column in self.text_columns]
-        label_positions = [part.position(column, LABEL_FLAG) for column in self.label_columns]
+    def _examples(self, shard: Shard) -> Iterator[tuple[Any, ...]]:
+        text_positions = [shard.position(column, TEXT_FLAG) for column in self.text_columns]
+        label_positions = [shard.position(column, LABEL_FLAG) for column in self.label_columns]
         seen_labels: set[str] = set()
         possible_totals = None  # the number of the latest row, if that may be a row of totals
-        for number, cells in part.data_rows(self.skipped):
+        for number, cells in shard.data_rows(self.skipped):
             texts = [cell_text(cells[position]) for position in text_positions]
             if not all(texts):
                 self.skipped["rows with no text"] += 1
@@ -115,7 +115,7 @@ class ExampleReader:
             label_cell = cells[label_positions[0]]
             if len(label_positions) > 1:
                 flags = [cells[position] for position in label_positions]
-                label_cell = flagged_labels(self.label_columns, flags, f"{part.name}, row {number}")
+                label_cell = flagged_labels(self.label_columns, flags, f"{shard.name}, row {number}")
             listed = cell_list(label_cell)
             labels = label_spellings([label_cell] if listed is None else listed)
             if not labels and listed is None:  # an empty list says that none of the labels applies
@@ -131,7 +131,7 @@ class ExampleReader:
             yield *texts, labels, number
         if possible_totals:  # where the labels are numbers, only the user can tell it from data
             raise InputError(
-                f"{part.name}, row {possible_totals}: this last row looks like a row of totals. "
+                f"{shard.name}, row {possible_totals}: this last row looks like a row of totals. "
                 "Delete it, or move it up if it is data."
             )
 
@@ -139,8 +139,8 @@ class ExampleReader:
         """The columns of flags, or the names of a ClassLabel on which all the files agree."""
         if len(self.label_columns) > 1:
             return self.label_columns
-        columns = ((part, part.columns[part.position(self.label_column, LABEL_FLAG)]) for part in self.table.parts)
-        first, *others = (part.class_names.get(column) for part, column in columns)
+        columns = ((shard, shard.columns[shard.position(self.label_column, LABEL_FLAG)]) for shard in self.table.shards)
+        first, *others = (shard.class_names.get(column) for shard, column in columns)
         return label_spellings(first) if first and all(names == first for names in others) else None
 
 

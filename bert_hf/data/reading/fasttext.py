@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from bert_hf.data.reading.files import first_lines, read_lines
-from bert_hf.data.reading.part import Part, Row
+from bert_hf.data.reading.shard import Row, Shard
 
 _LABEL = re.compile(r"(?<!\S)__label__(\S+)\s*")
 
@@ -18,7 +18,7 @@ def is_fasttext(path: Path, encoding: str | None) -> bool:
     return is_labelled[0] or "\t" not in lines[0]  # a table with such labels has a header above them
 
 
-def fasttext_part(path: Path, encoding: str | None, text_column: str, label_column: str) -> Part:
+def fasttext_shard(path: Path, encoding: str | None, text_column: str, label_column: str) -> Shard:
     def rows() -> Iterator[Row]:
         for number, line in enumerate(read_lines(path, encoding), 1):
             labels = list(dict.fromkeys(_LABEL.findall(line)))
@@ -26,4 +26,4 @@ def fasttext_part(path: Path, encoding: str | None, text_column: str, label_colu
             cell = labels if len(labels) > 1 else next(iter(labels), None)
             yield number, (_LABEL.sub("", line).strip(), cell)
 
-    return Part(str(path), [text_column, label_column], rows)
+    return Shard(str(path), [text_column, label_column], rows)

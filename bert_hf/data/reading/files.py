@@ -48,7 +48,7 @@ def format_suffix(path: Path) -> str:
 
 
 @contextmanager
-def reading(path: Path, *faults: type[Exception]) -> Iterator[None]:
+def reporting_read_errors(path: Path, *faults: type[Exception]) -> Iterator[None]:
     """Reports a file that is locked or damaged as a mistake in the input."""
     faults = (OSError, EOFError, lzma.LZMAError, zlib.error, *faults)
     try:
@@ -65,7 +65,7 @@ def reading(path: Path, *faults: type[Exception]) -> Iterator[None]:
 def _open_text(path: Path, encoding: str | None) -> Iterator[io.TextIOWrapper]:
     """Every line end is read as `\\n`. A byte that is no text becomes a surrogate, by which its line is found."""
     decompress = COMPRESSIONS.get(path.suffix.lower())
-    with reading(path), path.open("rb") as file:
+    with reporting_read_errors(path), path.open("rb") as file:
         stream = decompress(file, "rb") if decompress else file
         with io.TextIOWrapper(stream, encoding or "utf-8", errors="surrogateescape") as text:
             try:

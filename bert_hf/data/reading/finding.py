@@ -9,7 +9,14 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
 
-from bert_hf.data.reading.files import TABLE_SUFFIXES, TEXT_SUFFIXES, format_suffix, is_binary, plain_name, reading
+from bert_hf.data.reading.files import (
+    TABLE_SUFFIXES,
+    TEXT_SUFFIXES,
+    format_suffix,
+    is_binary,
+    plain_name,
+    reporting_read_errors,
+)
 from bert_hf.errors import InputError
 
 CORNELL_FILES = ("movie_lines.txt", "movie_conversations.txt")
@@ -65,7 +72,7 @@ def matching_paths(name: str, output_dir: str | Path | None) -> list[Path]:
         return [path]
     matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207 (Path.glob takes no absolute one)
     # A folder that the user spelt out is meant, whoever wrote it. One that a wildcard reached may hold results.
-    spelt_out = len(list(takewhile(lambda part: glob.escape(part) == part, path.parts)))
+    spelt_out = len(list(takewhile(lambda step: glob.escape(step) == step, path.parts)))
     reached = {step for match in matches for step in (match, *match.parents) if len(step.parts) > spelt_out}
     results = {step for step in reached if _holds_results(step, output_dir)}
     return [match for match in matches if results.isdisjoint((match, *match.parents))]
@@ -79,7 +86,7 @@ def files_below(path: Path, output_dir: str | Path | None, only_data: bool = Tru
     if not path.is_dir() or (only_data and is_saved_dataset(path)):
         yield path
         return
-    with reading(path):
+    with reporting_read_errors(path):
         children = sorted(path.iterdir())
     for child in children:
         if not (only_data and _NOT_DATA.match(child.name)) and not _holds_results(child, output_dir):

@@ -11,20 +11,20 @@ from typing import Any
 from bert_hf.data.reading.cells import NUMBER, cell_text
 from bert_hf.data.reading.formulas import unguarded
 from bert_hf.data.reading.names import distinct_names, is_usual_name, name_key, name_words
-from bert_hf.data.reading.part import EmptyRow, Part, RepeatedHeader, Row
+from bert_hf.data.reading.shard import EmptyRow, RepeatedHeader, Row, Shard
 from bert_hf.errors import InputError
 
 MAX_TITLE_ROWS = 10
 _ROWS_SEARCHED_FOR_REPEATS = 100_000
 
 
-def headed_part(
+def headed_shard(
     name: str,
     rows: Callable[[], Iterator[Row]],
     column_names: Sequence[str] | None,
     expected: Sequence[str],
     is_sheet: bool,
-) -> Part:
+) -> Shard:
     """The table in `rows`. `expected` are names that the user has mentioned, which mark a row as the header."""
     filled = ((number, texts) for number, cells in rows() if (texts := _trimmed(cells)))
     top = list(islice(filled, 100))
@@ -82,7 +82,7 @@ def headed_part(
                     fitted = list(map(unguarded, fitted))
                 yield number, RepeatedHeader(fitted) if width > 1 and _same_names(cells, repeated_names) else fitted
 
-    return Part(name, distinct_names(header), body)
+    return Shard(name, distinct_names(header), body)
 
 
 def _trimmed(cells: Sequence[Any]) -> list[str]:

@@ -4,10 +4,10 @@ import sys
 from collections.abc import Iterator
 from typing import Any, Self
 
-from bert_hf.data.reading.arrow import dataset_part
+from bert_hf.data.reading.arrow import dataset_shard
 from bert_hf.data.reading.names import distinct_names
-from bert_hf.data.reading.part import BATCH_ROWS, Part, Row
 from bert_hf.data.reading.records import without_surrogates
+from bert_hf.data.reading.shard import BATCH_ROWS, Row, Shard
 from bert_hf.errors import InputError
 
 
@@ -33,10 +33,10 @@ class InMemory:
         return self  # it is only ever read, and may be large
 
 
-def loaded_part(name: str, data: Any) -> Part:
+def loaded_shard(name: str, data: Any) -> Shard:
     """The rows of a DataFrame or a Dataset, numbered by their positions from 1 like those of a Parquet file."""
     if not _is_frame(data):
-        return dataset_part(name, data)
+        return dataset_shard(name, data)
 
     def rows() -> Iterator[Row]:
         for start in range(0, len(data), BATCH_ROWS):
@@ -44,7 +44,7 @@ def loaded_part(name: str, data: Any) -> Part:
             columns = [_cells(column) for _, column in batch.items()]
             yield from enumerate(zip(*columns, strict=True), start + 1)
 
-    return Part(name, distinct_names([str(column) for column in data.columns]), rows)
+    return Shard(name, distinct_names([str(column) for column in data.columns]), rows)
 
 
 def _cells(column: Any) -> list[Any]:

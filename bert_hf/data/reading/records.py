@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bert_hf.data.reading.files import MAX_CHARACTERS, text_blocks, too_long
-from bert_hf.data.reading.part import Part
+from bert_hf.data.reading.shard import Shard
 from bert_hf.errors import InputError
 
 _GAP = re.compile(r"[\s,\ufeff]*")
@@ -25,10 +25,10 @@ class _WrittenFloat(float):
         return self.spelling
 
 
-def json_part(path: Path, encoding: str | None) -> Part:
+def json_shard(path: Path, encoding: str | None) -> Shard:
     # Any record may bring a new key, so the columns take a pass of their own.
     columns = list({key: None for _, record in _records(path, encoding) for key in record})
-    return Part(
+    return Shard(
         str(path),
         columns,
         lambda: ((number, [record.get(key) for key in columns]) for number, record in _records(path, encoding)),
@@ -52,8 +52,11 @@ def _records(path: Path, encoding: str | None) -> Iterator[tuple[int, dict[str, 
         first = text[start : start + 1]
         if first and array_closed:
             raise invalid(line, "there is more after the end of the array")
-        if first == ("]" if in_array else "[") and (in_array or not count):
-            in_array, array_closed, start = not in_array, in_array, start + 1
+        if first == "[" and not in_array and not count:
+            in_array, start = True, start + 1
+            continue
+        if first == "]" and in_array:
+            in_array, array_closed, start = False, True, start + 1
             continue
         try:
             record, end = decoder.raw_decode(text, start)

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from bert_hf.data.reading.files import reading
+from bert_hf.data.reading.files import reporting_read_errors
 from bert_hf.data.reading.finding import FoundFiles, find_data, is_saved_dataset
 from bert_hf.data.reading.in_memory import InMemory
 from bert_hf.data.reading.names import SPLIT_SPELLINGS
@@ -115,7 +115,7 @@ class Source:
             return None
         import datasets
 
-        with reading(origin, ValueError, KeyError, IndexError):
+        with reporting_read_errors(origin, ValueError, KeyError, IndexError):
             return datasets.load_from_disk(str(origin))
 
     @cached_property

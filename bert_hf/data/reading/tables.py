@@ -6,10 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from bert_hf.data.reading.arrow import parquet_part
+from bert_hf.data.reading.arrow import parquet_shard
 from bert_hf.data.reading.class_layouts import ClassLayout, UnclearLayout, find_class_layout
 from bert_hf.data.reading.delimited import delimited_rows, header_delimiter
-from bert_hf.data.reading.fasttext import fasttext_part, is_fasttext
+from bert_hf.data.reading.fasttext import fasttext_shard, is_fasttext
 from bert_hf.data.reading.files import (
     JSON_SUFFIXES,
     PARQUET_SUFFIXES,
@@ -19,11 +19,11 @@ from bert_hf.data.reading.files import (
     format_suffix,
     read_lines,
 )
-from bert_hf.data.reading.header import headed_part
-from bert_hf.data.reading.in_memory import loaded_part
+from bert_hf.data.reading.header import headed_shard
+from bert_hf.data.reading.in_memory import loaded_shard
 from bert_hf.data.reading.names import name_key
-from bert_hf.data.reading.part import Part, by_column
-from bert_hf.data.reading.records import json_part
+from bert_hf.data.reading.records import json_shard
+from bert_hf.data.reading.shard import Shard, column_batches
 from bert_hf.data.reading.source import Source
 from bert_hf.data.reading.workbook import workbook_rows
 from bert_hf.errors import InputError
@@ -34,21 +34,21 @@ logger = logging.getLogger(__name__)
 class Table:
     """The rows of one or more files. Their columns are matched by name, in any order and case."""
 
-    def __init__(self, parts: list[Part]) -> None:
-        self.parts = parts
-        self.columns = list(parts[0].columns)
-        for part in parts[1:]:
+    def __init__(self, shards: list[Shard]) -> None:
+        self.shards = shards
+        self.columns = list(shards[0].columns)
+        for shard in shards[1:]:
             known = set(map(name_key, self.columns))
-            self.columns += [column for column in part.columns if name_key(column) not in known]
+            self.columns += [column for column in shard.columns if name_key(column) not in known]
 
     def batches(self) -> Iterator[dict[str, list[Any]]]:
         """Every row in order, with its cells unchanged. A batch may span files, since each may hold a single text."""
-        return by_column(self.columns, self._rows())
+        return column_batches(self.columns, self._rows())
 
     def _rows(self) -> Iterator[Sequence[Any]]:
-        for part in self.parts:
-            positions = [part.find(column) for column in self.columns]
-            for _, cells in part.rows():
+        for shard in self.shards:
+            positions = [shard.find(column) for column in self.columns]
+            for _, cells in shard.rows():
                 yield [None if position is None else cells[position] for position in positions]
 
 
@@ -58,13 +58,13 @@ def open_table(source: Source, expected: Sequence[str] = ()) -> Table:
     with suppress(UnclearLayout):  # no labels are needed here, so each line is then simply a text
         layout = find_class_layout(source)
     if layout:
-        parts = [layout.open(path, source.encoding, "text", "label") for path in source.paths()]
+        shards = [layout.open(path, source.encoding, "text", "label") for path in source.paths()]
     else:
-        parts = [open_part(source, origin, expected) for origin in origins]
-    _refuse_earlier_predictions(source, parts)
+        shards = [open_shard(source, origin, expected) for origin in origins]
+    _refuse_earlier_predictions(source, shards)
     for reason, count in source.found.skipped.items():
         logger.info("Passed over in %s: %s (%d).", source, reason, count)
-    return Table(parts)
+    return Table(shards)
 
 
 def open_labelled_table(
@@ -74,26 +74,28 @@ def open_labelled_table(
     names = (text_columns[0] if text_columns else "text"), label_column or "label"
     expected = [*text_columns, *([label_column] if label_column else ())]
 
-    def opened(origin: Path | Source) -> Part:
+    def opened(origin: Path | Source) -> Shard:
         if layout and isinstance(origin, Path):
             return layout.open(origin, source.encoding, *names)
         if isinstance(origin, Path) and _is_fasttext(source, origin):
-            return fasttext_part(origin, source.encoding, *names)
+            return fasttext_shard(origin, source.encoding, *names)
         if isinstance(origin, Path) and is_plain_text(source, origin):
             return _table_file(source, origin, expected)  # labels need columns, as a spreadsheet exports them to .txt
-        return open_part(source, origin, expected)
+        return open_shard(source, origin, expected)
 
     return Table([opened(origin) for origin in source.origins()])
 
 
-def open_part(source: Source, origin: Path | Source, expected: Sequence[str]) -> Part:
+def open_shard(source: Source, origin: Path | Source, expected: Sequence[str]) -> Shard:
     if isinstance(origin, Source) or origin.is_dir():
-        return loaded_part(str(origin), source.dataset(origin))
+        return loaded_shard(str(origin), source.dataset(origin))
     if _is_fasttext(source, origin):
-        return fasttext_part(origin, source.encoding, (source.column_names or ("text",))[0], "label")
+        return fasttext_shard(origin, source.encoding, (source.column_names or ("text",))[0], "label")
     if is_plain_text(source, origin):
         columns = list(source.column_names or ["text"])
-        return Part(str(origin), columns, lambda: enumerate(zip(read_lines(origin, source.encoding), strict=True), 1))
+        return Shard(
+            str(origin), columns, lambda: enumerate(([line] for line in read_lines(origin, source.encoding)), 1)
+        )
     return _table_file(source, origin, expected)
 
 
@@ -116,23 +118,23 @@ def _has_no_columns(source: Source, path: Path) -> bool:
     )
 
 
-def _table_file(source: Source, path: Path, expected: Sequence[str]) -> Part:
+def _table_file(source: Source, path: Path, expected: Sequence[str]) -> Shard:
     suffix = format_suffix(path)
     if suffix in JSON_SUFFIXES:
-        return json_part(path, source.encoding)
+        return json_shard(path, source.encoding)
     if suffix in PARQUET_SUFFIXES:
-        return parquet_part(path)
+        return parquet_shard(path)
     is_sheet = suffix in WORKBOOK_SUFFIXES
     rows = (lambda: workbook_rows(path)) if is_sheet else delimited_rows(path, source.encoding)
-    return headed_part(str(path), rows, source.column_names, expected, is_sheet)
+    return headed_shard(str(path), rows, source.column_names, expected, is_sheet)
 
 
-def _refuse_earlier_predictions(source: Source, parts: list[Part]) -> None:
+def _refuse_earlier_predictions(source: Source, shards: list[Shard]) -> None:
     """Predictions that were written among their inputs would bring every row a second time."""
-    outputs = [part for part in parts if {"prediction", "score"} <= set(part.columns)]
+    outputs = [shard for shard in shards if {"prediction", "score"} <= set(shard.columns)]
     named = {str(Path(name).expanduser()) for name in source.files}
-    unasked = [part.name for part in outputs if part.name not in named]
-    if unasked and len(outputs) < len(parts):
+    unasked = [shard.name for shard in outputs if shard.name not in named]
+    if unasked and len(outputs) < len(shards):
         raise InputError(
             f"{unasked[0]} holds earlier predictions, and would be read as part of {source}. "
             "Move it elsewhere, and choose an --output_file outside the input."

@@ -8,10 +8,10 @@ from typing import Any
 from zipfile import BadZipFile
 
 from bert_hf.data.reading.cells import cell_text
-from bert_hf.data.reading.files import reading
+from bert_hf.data.reading.files import reporting_read_errors
 from bert_hf.data.reading.header import MAX_TITLE_ROWS
 from bert_hf.data.reading.names import is_usual_name
-from bert_hf.data.reading.part import Row
+from bert_hf.data.reading.shard import Row
 from bert_hf.errors import InputError
 
 # How the format spells the control characters that XML cannot hold.
@@ -22,7 +22,7 @@ def workbook_rows(path: Path) -> Iterator[Row]:
     """Every row of the one sheet with data, with the values that formulas last showed."""
     import openpyxl
 
-    with reading(path, BadZipFile, KeyError, ValueError, SyntaxError), path.open("rb") as file:
+    with reporting_read_errors(path, BadZipFile, KeyError, ValueError, SyntaxError), path.open("rb") as file:
         sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
         for sheet in sheets:
             sheet.reset_dimensions()  # some programs record a size that would cut rows off

@@ -1,4 +1,4 @@
-"""One file's worth of a table, whatever its format."""
+"""The columns and rows of one file, data set or DataFrame, whatever its format. A table has one shard or more."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -26,7 +26,7 @@ class RepeatedHeader(list[Any]):
 
 
 @dataclass
-class Part:
+class Shard:
     name: str
     columns: list[str]
     rows: Callable[[], Iterator[Row]]  # every row that gets a prediction; starts from the top at each call
@@ -85,7 +85,7 @@ def batched(rows: Iterable[Cells]) -> Iterator[list[Cells]]:
         yield batch
 
 
-def by_column(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> Iterator[dict[str, list[Any]]]:
+def column_batches(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> Iterator[dict[str, list[Any]]]:
     """Rows as batches of named columns."""
     for batch in batched(rows):
         yield dict(zip(columns, map(list, zip(*batch, strict=True)), strict=True))
