@@ -99,7 +99,7 @@ class Labels:
         if problem_type is None and not column.has_lists:
             _refuse_unlikely_classes(column, labels.names)
             _refuse_ids(column, labels.names)
-            _refuse_stray_number(column)
+            _refuse_totals_and_units(column)
         return labels
 
     def encode(self, examples: Examples) -> np.ndarray:
@@ -241,15 +241,22 @@ def _refuse_ids(column: LabelColumn, names: list[str]) -> None:
         )
 
 
-def _refuse_stray_number(column: LabelColumn) -> None:
-    """A number that stands once among classes of words is a count or a sum, whatever language its row is in."""
-    numbered = [cell for cell in column.counts if _are_numbers(cell)]
+def _refuse_totals_and_units(column: LabelColumn) -> None:
+    """Whatever language such a row is in, it shows as the only class of one row, and is spelt unlike the others."""
     single = [cell for cell, count in column.counts.items() if count == 1]
-    if len(numbered) == 1 and numbered == single and column.counts.total() >= _FEWEST_ROWS_TO_JUDGE:
-        raise InputError(
-            f"{column.place(numbered[0])}: the label {numbered[0][0]!r} is the only number among words, as in a row of "
-            f"totals. Delete the row, or pass --problem_type {SINGLE_LABEL} if it is a class."
-        )
+    if len(single) != 1 or column.counts.total() < _FEWEST_ROWS_TO_JUDGE:
+        return
+    [cell] = single
+    if [other for other in column.counts if _are_numbers(other)] == single:
+        sign = "the only number among words, as in a row of totals"
+    elif [other for other in column.counts if re.fullmatch(r"\s*[(\[].*[)\]]\s*", other[0])] == single:
+        sign = "the only one in brackets, as in a row of units"
+    else:
+        return
+    raise InputError(
+        f"{column.place(cell)}: the label {cell[0]!r} is {sign}. Delete the row, or pass --problem_type "
+        f"{SINGLE_LABEL} if it is a class."
+    )
 
 
 def _refuse_flags(column: LabelColumn, names: list[str]) -> None:

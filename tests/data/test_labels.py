@@ -146,6 +146,8 @@ def test_totals_row_in_any_language_is_named(examples):
     with pytest.raises(InputError, match="row 11: the label '10' is the only number among words"):
         Labels.fit(rows)
     assert Labels.fit(rows, SINGLE_LABEL).names == ["10", "neg", "pos"]
+    with pytest.raises(InputError, match="row 1: .* as in a row of units"):
+        Labels.fit(examples("(stars)", *[1, 5] * 5))
 
 
 def test_are_withheld(examples):

@@ -138,3 +138,15 @@ def test_column_a_label_with_odd_names_and_rows(save):
         read_examples(save("b.csv", "text,a,b\none,0,1\ntwo,1,\n"))
     with pytest.raises(InputError, match="no column 'c'"):
         read_examples(save("c.csv", "text,a,b\none,0,1\n"), None, "a,b,c")
+
+
+def test_column_a_label_with_totals_or_predictions(save):
+    header, *rows = (CASES / "column_a_label.csv").read_text().splitlines()
+    expected = labelled(source_of(CASES / "column_a_label.csv"))
+    assert labelled(save("a.csv", "\n".join([header, *rows, "Total,,12,9,14"]))) == expected
+    assert (
+        labelled(save("b.csv", "\n".join([f"{header},prediction,score", *(f"{row},[],[]" for row in rows)])))
+        == expected
+    )
+    with pytest.raises(InputError, match="c.csv, row 42: the label column 'broken' has '12'"):
+        read_examples(save("c.csv", "\n".join([header, *rows, ",Total,12,9,14"])))

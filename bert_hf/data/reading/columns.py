@@ -96,6 +96,8 @@ def _existing_columns(table: Table, names: Sequence[str], flag: str) -> list[str
 
 def _likely_labels(shard: Shard, text_columns: Sequence[str]) -> list[str]:
     columns = [column for column in shard.columns if column not in text_columns]
+    if columns[-2:] == ["prediction", "score"] and any(_may_be_labels(shard, column) for column in columns[:-2]):
+        columns = columns[:-2]  # `predict` added these to a table that had its true labels
     if exact := [column for column in columns if name_key(column) in ("label", "labels")]:
         found = exact
     elif any(is_named(column, LABEL_NAMES) for column in columns):

@@ -33,7 +33,6 @@ PARQUET_SUFFIXES = (".parquet", ".pq")
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 TABLE_SUFFIXES = DELIMITED_SUFFIXES + JSON_SUFFIXES + PARQUET_SUFFIXES + WORKBOOK_SUFFIXES
 TEXT_SUFFIXES = (".txt", ".text", ".md")
-_UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1a]")
 
 
@@ -108,9 +107,11 @@ def text_blocks(path: Path, encoding: str | None) -> Iterator[str]:
     line = 1
     with _open_text(path, encoding) as text:
         while block := text.read(BLOCK_SIZE):
-            if not block.isascii() and (fault := _UNDECODED_BYTE.search(block)):
-                line += block.count("\n", 0, fault.start())
-                raise _wrong_encoding(f"{path}, line {line}", encoding)
+            try:
+                block.encode()  # the fastest way to find a surrogate
+            except UnicodeEncodeError as error:
+                line += block.count("\n", 0, error.start)
+                raise _wrong_encoding(f"{path}, line {line}", encoding) from None
             line += block.count("\n")
             yield block
 

@@ -6,16 +6,24 @@ from contextlib import suppress
 from typing import Any
 
 from bert_hf.data.reading.cells import cell_text
-from bert_hf.data.reading.withheld import is_minus_one
 from bert_hf.errors import InputError
 
-_YES, _NO = {"1", "1.0", "1,0", "true", "yes"}, {"0", "0.0", "0,0", "false", "no"}
+_WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
 
 def are_flags(cells: Sequence[Any]) -> bool:
-    """-1 may stand among them, in the rows whose labels are withheld."""
-    spellings = {cell_text(cell).lower() for cell in cells} - {"", "-1"}
-    return bool(spellings) and spellings <= _YES | _NO
+    """Among many flags one other cell is let through, such as a total, so that its row can be named later."""
+    values = [_value(cell) for cell in cells if cell_text(cell)]
+    others = sum(value not in (0, 1, -1) for value in values)
+    return (0 in values or 1 in values) and others <= (1 if len(values) >= 10 else 0)
+
+
+def _value(cell: Any) -> float | None:
+    text = cell_text(cell).lower()
+    try:
+        return _WORDS[text] if text in _WORDS else float(text.replace(",", "."))
+    except ValueError:
+        return None
 
 
 def joined_names(columns: list[str]) -> str:
@@ -33,14 +41,15 @@ def split_names(joined: str) -> list[str]:
 
 
 def flagged_labels(columns: list[str], cells: Sequence[Any], place: str) -> list[str] | None:
-    """The labels that apply to a row, or None if the row was left unlabelled."""
-    flags = [cell_text(cell).lower() for cell in cells]
-    if not any(flags) or all(map(is_minus_one, flags)):
+    """The labels that apply to a row, or None if the row was left empty, or is withheld with -1 in every column."""
+    values = list(map(_value, cells))
+    if not any(map(cell_text, cells)) or all(value == -1 for value in values):
         return None
-    for column, flag in zip(columns, flags, strict=True):
-        if flag not in _YES and flag not in _NO:
+    for column, cell, value in zip(columns, cells, values, strict=True):
+        if value not in (0, 1):
+            found = repr(cell_text(cell)) if cell_text(cell) else "an empty cell"
             raise InputError(
-                f"{place}: the label column {column!r} has {repr(flag) if flag else 'an empty cell'}. Where each label "
-                "has a column, write 0 or 1 in every cell. To read one column alone, name it with --label_column_name."
+                f"{place}: the label column {column!r} has {found}. Where each label has a column, write 0 or 1 in "
+                "every cell, or delete the row. To read one column alone, name it with --label_column_name."
             )
-    return [column for column, flag in zip(columns, flags, strict=True) if flag in _YES]
+    return [column for column, value in zip(columns, values, strict=True) if value == 1]
