@@ -4,8 +4,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from bert_hf.arguments import ExportArguments
+from bert_hf.commands.export import export
 from bert_hf.model import BertHFForPreTraining, BertHFForSequenceClassification
-from tests.hub.models import BACKBONES, padded, wrapped
+from tests.hub.models import BACKBONES, padded, tokenizer, wrapped
 from tests.support import LAYOUTS, tiny_model
 
 ENCODERS = [*LAYOUTS, *BACKBONES]
@@ -93,3 +95,18 @@ def test_changed_vectors_are_cut_by_their_segments_or_ids_or_refused():
 def test_a_call_without_a_text_is_refused():
     with pytest.raises(ValueError, match="input_ids or inputs_embeds"):
         classifier("modern")(attention_mask=torch.ones(1, 3))
+
+
+@pytest.mark.parametrize("encoder", ["learned", "electra"])
+def test_an_onnx_graph_takes_left_padding(encoder, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    model = classifier(encoder, vocab_size=80)
+    model.save_pretrained(tmp_path / "model")
+    tokenizer().save_pretrained(tmp_path / "model")
+    export(
+        ExportArguments(model_name_or_path=str(tmp_path / "model"), output_dir=str(tmp_path / "onnx"), format="onnx")
+    )
+    right = texts(model.config)
+    session = onnxruntime.InferenceSession(tmp_path / "onnx/model.onnx")
+    [logits] = session.run(None, {name: values.numpy() for name, values in on_the_left(right).items()})
+    assert_close(torch.from_numpy(logits), model(**right).logits, **CLOSE)
