@@ -11,7 +11,7 @@ from bert_hf.data.batches import PackedData, StepSampler
 from bert_hf.data.packing import Packer
 from bert_hf.data.reading import Source, read_corpus
 from bert_hf.data.segments import Segments
-from bert_hf.data.tokenizer import text_encoder
+from bert_hf.data.tokenizer import text_backend
 
 
 def _seconds(work: Any) -> float:
@@ -34,7 +34,7 @@ def run(paths: inputs.Paths) -> dict[str, Any]:
     collator = {f"Cornell, batch {batch}": _collator(cornell, batch) for batch in (32, 512)}
     collator["reviews, batch 128"] = _collator(reviews, 128)
 
-    encoder = text_encoder(inputs.pretraining_data(reviews)[0])
+    encoder = text_backend(inputs.pretraining_data(reviews)[0])
     corpus = read_corpus(Source(tuple(reviews["train_file"]))).dataset
     texts = corpus["text"][:]
     batches = [texts[start : start + 2000] for start in range(0, len(texts), 2000)]

@@ -10,11 +10,13 @@ from bert_hf.arguments import ClassifyArguments, PretrainArguments
 from bert_hf.commands.labelled_data import LabelledData, encoder_for
 from bert_hf.commands.pretrain import choose_tokenizer
 from bert_hf.commands.pretraining_data import PretrainingData, Texts
+from bert_hf.data.labels import Labels
 from bert_hf.data.reading import Source, read_corpus
-from bert_hf.data.tokenizer import adopt
+from bert_hf.data.tokenizer import portable_copy
 from bert_hf.hub.loading import load_tokenizer
 from bert_hf.model import BertHFConfig
 from bert_hf.recipes import with_recipe
+from bert_hf.runs.choices import Choices
 
 SEED = 42
 
@@ -43,17 +45,25 @@ class Paths:
         """BERT-base's shape with random weights, which train as fast as real ones, and a tokenizer of its size."""
         folder = self.work / "bert-base"
         if not (folder / "model.safetensors").exists():
-            flags = PretrainArguments(train_file=self.find("imdb/unlabelled.txt*"), vocab_size=30522)
-            tokenizer = choose_tokenizer(flags, Texts(flags, SEED), "base", SEED)
-            adopt(tokenizer, model_max_length=512).save_pretrained(folder)
+            flags = PretrainArguments(
+                train_file=self.find("imdb/unlabelled.txt*"), vocab_size=30522, tokenizer_type="wordpiece"
+            )
+            tokenizer = choose_tokenizer(flags, _texts(flags), "base", SEED)
+            portable_copy(tokenizer, model_max_length=512).save_pretrained(folder)
             transformers.BertForSequenceClassification(transformers.BertConfig()).save_pretrained(folder)
         return str(folder)
+
+
+def _texts(arguments: PretrainArguments) -> Texts:
+    texts = Texts(arguments)
+    texts.split(None, SEED, Choices())
+    return texts
 
 
 def pretraining_data(flags: dict[str, Any]) -> tuple[Any, PretrainingData]:
     arguments = PretrainArguments(**flags)
     arguments = with_recipe(replace(arguments, recipe=arguments.recipe or "modern"))
-    texts = Texts(arguments, SEED)
+    texts = _texts(arguments)
     tokenizer = choose_tokenizer(arguments, texts, arguments.model_size or "base", SEED)
     return tokenizer, PretrainingData(arguments, texts, tokenizer, arguments.max_seq_length or 128, SEED)
 
@@ -62,4 +72,6 @@ def classification_data(flags: dict[str, Any]) -> tuple[Any, Any]:
     arguments = with_recipe(ClassifyArguments(**flags))
     tokenizer = load_tokenizer(str(arguments.model_name_or_path))
     encoder = encoder_for(BertHFConfig(max_seq_length=arguments.max_seq_length), tokenizer)
-    return tokenizer, LabelledData(arguments, SEED).training.samples(encoder)
+    data = LabelledData(arguments)
+    data.split(arguments, Labels.fit(data.examples["train"]), SEED, Choices())
+    return tokenizer, data.training.samples(encoder)

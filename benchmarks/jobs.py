@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from filelock import FileLock
 
+from bert_hf.training.device import keeping_freed_memory
+
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ON_GPU = DEVICE.type == "cuda"
 _held: list[Any] = []
@@ -60,6 +62,12 @@ def wait_for_turn() -> None:
         torch.cuda.empty_cache()
     stem.with_suffix(".ready").touch()
     _held.append(FileLock(stem.parent / "turn.lock").acquire())
+
+
+def keep_freed_memory() -> None:
+    """bert-hf's setting of the allocator, for the rest of this job."""
+    _held.append(keeping_freed_memory(DEVICE))
+    _held[-1].__enter__()
 
 
 def clock() -> float:

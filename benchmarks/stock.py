@@ -8,11 +8,11 @@ import numpy as np
 import torch
 import transformers
 
-from benchmarks.jobs import DEVICE, ON_GPU
+from benchmarks.jobs import DEVICE, ON_GPU, keep_freed_memory
 from bert_hf.data.batches import SampleSource
 from bert_hf.data.packing import round_up
 from bert_hf.data.ragged import IGNORED, starts_of
-from bert_hf.training.device import fast_dtype, keep_freed_memory
+from bert_hf.training.device import fast_dtype
 
 
 @dataclass
@@ -100,7 +100,7 @@ def trainer(
 ) -> transformers.Trainer:
     options = {"save_strategy": "no", "use_cpu": not ON_GPU, "remove_unused_columns": False, "disable_tqdm": True}
     if not setup.tutorial:
-        keep_freed_memory(DEVICE)  # an expert can ask the same of glibc, through its environment variables
+        keep_freed_memory()  # an expert can ask the same of glibc, through its environment variables
         torch.backends.cuda.enable_cudnn_sdp(setup.cudnn)
         options |= {
             "bf16": fast_dtype(DEVICE) == torch.bfloat16,

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from benchmarks import inputs, stock
-from benchmarks.jobs import DEVICE, ON_GPU, Job, clock, peak_gigabytes, side_by_side, wait_for_turn
+from benchmarks.jobs import DEVICE, ON_GPU, Job, clock, keep_freed_memory, peak_gigabytes, side_by_side, wait_for_turn
 from bert_hf.arguments import ClassifyArguments, PredictArguments
 from bert_hf.commands.classify import classify
 from bert_hf.commands.configs import tokenizer_for
@@ -18,7 +18,7 @@ from bert_hf.data.reading import Source, open_table
 from bert_hf.data.writing import write_table
 from bert_hf.hub.loading import load_config, load_model, load_tokenizer
 from bert_hf.model import BertHFForSequenceClassification
-from bert_hf.training.device import fast_dtype, keep_freed_memory
+from bert_hf.training.device import fast_dtype
 
 _FAST_DTYPE = str(fast_dtype(DEVICE)).removeprefix("torch.")
 
@@ -43,7 +43,7 @@ def predict_by_pipeline(
     model: str, file: str, dtype: str, batch: int, workers: int, attention: str
 ) -> dict[str, float]:
     """Sorted by length, as an expert would."""
-    keep_freed_memory(DEVICE)
+    keep_freed_memory()
     torch.backends.cuda.enable_cudnn_sdp(False)
     torch.zeros(1, device=DEVICE)
     make = transformers.pipeline

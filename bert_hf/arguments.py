@@ -39,10 +39,11 @@ class FileArguments:
         for name in ("train_file", "validation_file", "test_file"):
             if getattr(self, name, None) is not None:
                 setattr(self, name, _names_or_data(getattr(self, name)))
-        # A DataFrame's columns may be numbered, and 0 would otherwise be taken for no name.
-        if self.text_column_names:
-            names = [self.text_column_names] if isinstance(self.text_column_names, str) else self.text_column_names
-            self.text_column_names = list(map(str, names))
+        for name in ("text", "column_names", "text_column_names"):
+            if (given := getattr(self, name, None)) is not None:
+                # One string is one item, not a list of letters. A DataFrame's columns may be numbered.
+                items = [given] if isinstance(given, str | int) else list(given)
+                setattr(self, name, items if name == "text" else list(map(str, items)))
         if isinstance(label_column := getattr(self, "label_column_name", None), int):
             self.label_column_name: str | None = str(label_column)
 
@@ -131,12 +132,13 @@ class PretrainArguments(RunArguments):
     initialization: Literal["text", "random"] | None = flag("Start from the text's statistics (modern), or noise.")
     objective: Literal["mlm", "mlm+nsp"] | None = flag("Masked tokens alone, or next-sentence prediction too.")
     long_pairs: Literal["split", "truncate"] | None = flag("For NSP: split long lines (default), or cut the pairs.")
+    join_lines: bool | None = flag("Without NSP, fill each sample with the lines of a document (modern does).")
     tokenizer_name: str | None = flag("An existing tokenizer, in place of training one.")
-    tokenizer_type: Literal["wordpiece", "bpe"] | None = flag("WordPiece or byte-level BPE.")
+    tokenizer_type: Literal["lossless", "wordpiece", "bpe"] | None = flag("The default, BERT's or RoBERTa's kind.")
     vocab_size: int | None = flag("The most tokens in the vocabulary.")
     lowercase: bool | None = flag("Lower-case the text. Accents are always kept.")
     min_frequency: int | None = flag("How often two pieces must stand together to be merged.")
-    limit_alphabet: int | None = flag("The most single characters in a WordPiece vocabulary.")
+    limit_alphabet: int | None = flag("The most single characters in the vocabulary. Not for bpe.")
     mlm_probability: float | None = flag("The share of tokens to predict.")
     whole_word_mask: bool | None = flag("Mask all pieces of a word or none.")
     masking: Literal["dynamic", "static"] | None = flag("Draw masks and NSP pairs each epoch (default), or once.")
@@ -150,7 +152,7 @@ class ClassifyArguments(LabelArguments, RunArguments):
     test_split_name: str | None = flag("The data set's split to score (default: test).")
     truncation: Literal["head_tail", "head", "tail"] | None = flag("What a long text keeps (default: head_tail).")
     pooling: Literal["last4", "cls", "mean"] | None = flag("What the head reads (default: last4).")
-    class_weights: str | None = flag("'balanced', or a weight for each label, as in spam=5,ham=1.")
+    class_weights: str | None = flag("'balanced', 'none', or as in spam=5,ham=1. By default rare ones weigh more.")
     freeze_encoder: bool | None = flag("Train the head alone.")
     adapt_epochs: float | None = flag("First continue MLM on the training texts for this many epochs.")
 

@@ -4,12 +4,13 @@ import importlib
 import io
 import json
 import logging
+import logging.handlers
 import os
 import sys
 from collections.abc import Sequence
 
 from bert_hf import arguments
-from bert_hf.errors import InputError, RunStopped
+from bert_hf.errors import InputError, RunStopped, closing_logger
 from bert_hf.flags import parse_flags
 
 COMMANDS = {
@@ -37,6 +38,9 @@ def main(words: Sequence[str] | None = None) -> None:
     logger = logging.getLogger("bert_hf")
     logger.handlers, logger.propagate = [logging.StreamHandler()], False
     logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)
+    # What a user must not miss waits until the results have been printed.
+    closing = logging.handlers.MemoryHandler(100, logging.CRITICAL, logging.StreamHandler())
+    closing_logger.handlers, closing_logger.propagate = [closing], False
     try:
         parsed = COMMANDS[name](**parse_flags(COMMANDS[name], flags, f"bert-hf {name}"))
         result = getattr(importlib.import_module(f"bert_hf.commands.{name}"), name)(parsed)
@@ -46,3 +50,6 @@ def main(words: Sequence[str] | None = None) -> None:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
+    finally:
+        closing.close()
+        closing_logger.handlers, closing_logger.propagate = [], True

@@ -1,4 +1,8 @@
-"""The errors that the command line shows without a traceback."""
+"""The errors that the command line shows without a traceback, and the remarks that it shows last."""
+
+import logging
+
+closing_logger = logging.getLogger("bert_hf.closing")
 
 
 class InputError(ValueError):

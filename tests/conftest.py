@@ -1,6 +1,7 @@
 import logging
 import os
 import random
+import signal
 import tempfile
 
 os.environ["HF_DATASETS_CACHE"] = tempfile.mkdtemp(prefix="bert-hf-tests-")
@@ -56,3 +57,25 @@ def encoder(tmp_path_factory, corpus):
     folder = tmp_path_factory.mktemp("encoder")
     pretrain_tiny(corpus, folder, max_steps=3)
     return str(folder)
+
+
+@pytest.fixture
+def at_batch(monkeypatch):
+    """Calls `action(gradients)` before the nth batch from now. Returns the list of the batches seen."""
+    from bert_hf.training.gradients import Gradients
+
+    add = Gradients.add
+
+    def arrange(number, action=lambda _: os.kill(os.getpid(), signal.SIGTERM)):
+        seen = []
+
+        def counting(self, batch):
+            seen.append(batch)
+            if len(seen) == number:
+                action(self)
+            return add(self, batch)
+
+        monkeypatch.setattr(Gradients, "add", counting)
+        return seen
+
+    return arrange

@@ -1,5 +1,6 @@
 """Tiny models and runs. Heavy imports wait inside the functions, so that the readers' tests start at once."""
 
+import csv
 import json
 import os
 import subprocess
@@ -8,6 +9,7 @@ from dataclasses import fields
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
+CASES = ROOT / "tests" / "cases"
 GOOD, BAD = ["wonderful", "splendid"], ["dreadful", "tiresome"]
 FILLER = ["the", "a", "film", "story", "actor", "scene", "perché", "città", "unbelievably", "was", "seemed", "and"]
 FILLER += ["quite", "ending", "music", "yes"]
@@ -33,7 +35,7 @@ def pretrain_tiny(corpus, folder, **options):
     from bert_hf.arguments import PretrainArguments
     from bert_hf.commands.pretrain import pretrain
 
-    new = {} if "model_name_or_path" in options else {"config_overrides": TINY, "vocab_size": 90}
+    new = {} if "model_name_or_path" in options else {"config_overrides": TINY, "vocab_size": 350}
     usual = {"train_file": [str(corpus)], "output_dir": str(folder), "max_seq_length": 32, "max_steps": 4, **new}
     return pretrain(_arguments(PretrainArguments, usual | options))
 
@@ -44,6 +46,23 @@ def classify_tiny(encoder, file, folder, **options):
 
     usual = {"model_name_or_path": str(encoder), "train_file": [str(file)], "output_dir": str(folder), "max_steps": 4}
     return classify(_arguments(ClassifyArguments, usual | options))
+
+
+def answers(folder, *texts):
+    from bert_hf.arguments import PredictArguments
+    from bert_hf.commands.predict import predict
+
+    return predict(PredictArguments(model_name_or_path=str(folder), text=list(texts), use_cpu=True))
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read_csv(path):
+    with path.open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
 
 
 def tiny_model(kind, layout="modern", **changes):

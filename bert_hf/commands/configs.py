@@ -7,11 +7,12 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 from transformers.activations import ACT2FN
 
-from bert_hf.data.tokenizer import adopt, pair_separators
+from bert_hf.data.tokenizer import pair_separators, portable_copy
 from bert_hf.errors import InputError
+from bert_hf.hub.loading import load_config, load_tokenizer
 from bert_hf.model import BertHFConfig
 
-_OVERRIDABLE = [
+OVERRIDABLE = [
     "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "max_position_embeddings",
     "position_embedding_type", "rope_base", "pre_norm", "gated_feed_forward", "use_bias", "type_vocab_size",
     "hidden_act", "layer_norm_eps", "initializer_range", "hidden_dropout_prob", "attention_probs_dropout_prob",
@@ -25,8 +26,8 @@ def overrides(text: str | None) -> dict[str, Any]:
     changes = {}
     for item in filter(None, (text or "").split(",")):
         name, _, value = map(str.strip, item.partition("="))
-        if name not in _OVERRIDABLE or not value:
-            names = difflib.get_close_matches(name, _OVERRIDABLE, 1) or _OVERRIDABLE
+        if name not in OVERRIDABLE or not value:
+            names = difflib.get_close_matches(name, OVERRIDABLE, 1) or OVERRIDABLE
             raise InputError(f"--config_overrides cannot set {item!r}. Write name=value, with {', '.join(names)}.")
         try:
             changes[name] = json.loads(value.lower())
@@ -57,10 +58,16 @@ def checked_length(length: int, config: BertHFConfig) -> int:
     return length
 
 
-def tokenizer_fields(tokenizer: PreTrainedTokenizerBase, config: BertHFConfig | None = None) -> dict[str, Any]:
-    """What a config must know of its tokenizer. An existing `config` must have room for its tokens."""
-    if config is not None and len(tokenizer) > config.vocab_size:
-        raise InputError(f"The tokenizer has {len(tokenizer)} tokens, and the model only {config.vocab_size}.")
+def own_tokenizer(name: str, trust_remote_code: bool) -> PreTrainedTokenizerBase:
+    """The tokenizer that a model was trained with."""
+    tokenizer, rows = load_tokenizer(name, trust_remote_code), load_config(name).vocab_size
+    if len(tokenizer) > rows:
+        raise InputError(f"The tokenizer of {name} has {len(tokenizer)} tokens, and the model only {rows}.")
+    return tokenizer
+
+
+def tokenizer_fields(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
+    """What a config must know of its tokenizer."""
     ids = {"pad_token_id": tokenizer.pad_token_id, "sep_token_id": tokenizer.sep_token_id}
     return ids | {"pair_separators": pair_separators(tokenizer)}
 
@@ -69,6 +76,6 @@ def tokenizer_for(config: BertHFConfig, tokenizer: PreTrainedTokenizerBase) -> P
     """The tokenizer to save beside a model."""
     inputs = ["input_ids", *["token_type_ids"] * (config.type_vocab_size > 1), "attention_mask"]
     if config.max_seq_length is None:
-        return adopt(tokenizer, model_input_names=inputs, model_max_length=config.max_position_embeddings)
+        return portable_copy(tokenizer, model_input_names=inputs, model_max_length=config.max_position_embeddings)
     # A classifier shortens its input itself, and reads a literal "[SEP]" as text, as it did in training.
-    return adopt(tokenizer, strip=True, model_input_names=inputs, split_special_tokens=True)
+    return portable_copy(tokenizer, trim=True, model_input_names=inputs, split_special_tokens=True)

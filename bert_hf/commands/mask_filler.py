@@ -8,6 +8,7 @@ import numpy as np
 
 from bert_hf.arguments import PredictArguments
 from bert_hf.commands.saved_model import open_model
+from bert_hf.data.long_lines import ends_of
 from bert_hf.data.ragged import IGNORED, Samples
 from bert_hf.errors import InputError
 from bert_hf.model import BertHFForMaskedLM
@@ -47,7 +48,10 @@ class MaskFiller:
         """A text that is too long is read in a window around each of its masks."""
         tokenizer, room = self.tokenizer, self.model.config.max_position_embeddings - 2
         windows, places, counts = [], [], []
-        for ids in tokenizer(columns[0], add_special_tokens=False, verbose=False)["input_ids"]:
+        # Of a long stretch between two masks, only the ends are near enough to be read.
+        mask, backend = tokenizer.mask_token, tokenizer.backend_tokenizer
+        texts = [mask.join(ends_of(part, room, backend) for part in text.split(mask)) for text in columns[0]]
+        for ids in tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]:
             masks = [place for place, token in enumerate(ids) if token == tokenizer.mask_token_id]
             counts.append(len(masks))
             for place in masks:

@@ -16,6 +16,7 @@ from bert_hf.data.writing import write_table
 from bert_hf.errors import InputError
 from bert_hf.hub.loading import is_classifier, load_config
 from bert_hf.model import BertHFForSequenceClassification
+from bert_hf.training.device import keeping_freed_memory
 from bert_hf.training.inference import Inference
 
 logger = logging.getLogger(__name__)
@@ -56,7 +57,8 @@ def predict(arguments: PredictArguments) -> list[dict[str, Any]] | None:
 
     answered = _answered(reader, batches, columns)
     if arguments.output_file:
-        rows = write_table(arguments.output_file, answered, [arguments.input_file] if arguments.input_file else [])
+        inputs = [model_name(arguments), *([arguments.input_file] if arguments.input_file else [])]
+        rows = write_table(arguments.output_file, answered, inputs)
         logger.info("Wrote %d rows to %s", rows, arguments.output_file)
         return None
     return [dict(zip(batch, row, strict=True)) for batch in answered for row in zip(*batch.values(), strict=True)]
@@ -73,7 +75,7 @@ def _answered(reader: Classifier | MaskFiller, batches: Iterator[Columns], colum
         return batch, rows, reader.encode([[column[row] for row in rows] for column in texts]) if rows else None
 
     # The next batch is read and tokenized while the model works on this one.
-    with ThreadPoolExecutor(1) as ahead:
+    with ThreadPoolExecutor(1) as ahead, keeping_freed_memory(reader.model.device):
         waiting = ahead.submit(next_encoded)
         while ready := waiting.result():
             waiting = ahead.submit(next_encoded)

@@ -8,7 +8,6 @@ from transformers import PreTrainedTokenizerBase
 from bert_hf.arguments import InferenceArguments
 from bert_hf.errors import InputError
 from bert_hf.hub.loading import load_model, load_tokenizer
-from bert_hf.training.device import keep_freed_memory
 
 
 def model_name(arguments: InferenceArguments) -> str:
@@ -21,5 +20,4 @@ def open_model(model_class: type, arguments: InferenceArguments) -> tuple[Any, P
     device = torch.device("cuda" if torch.cuda.is_available() and not arguments.use_cpu else "cpu")
     name = model_name(arguments)
     model: Any = load_model(model_class, name, new_head=False, dtype=getattr(torch, arguments.dtype))
-    keep_freed_memory(device)
     return model.to(device), load_tokenizer(name)

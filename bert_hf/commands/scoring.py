@@ -17,7 +17,9 @@ from bert_hf.training import metrics
 from bert_hf.training.plots import plot_confusion
 
 logger = logging.getLogger(__name__)
+REPORT_FILES = ["mistakes.csv", "per_class.csv", "confused_pairs.csv", "confusion_matrix.png"]
 _MOST_MISTAKES = 200
+_MOST_PAIRS_LOGGED = 5
 _MOST_CLASSES_LOGGED = 40
 
 
@@ -63,21 +65,51 @@ class Scored:
         values = metrics.score(self.logits, self.labels, self.config.problem_type, known_labels)
         return {f"{prefix}{name}": value for name, value in {"loss": float(self.losses.mean()), **values}.items()}
 
+    def is_no_better_than_guessing(self) -> bool:
+        return metrics.is_no_better_than_guessing(self.logits, self.labels, self.config.problem_type)
+
     def explain(self, folder: Path | None) -> None:
-        """Logs the per-class table; with a folder, also writes it, the confusion matrix and the worst mistakes."""
-        decisions, names = metrics.decide(self.logits, self.config.problem_type), label_names(self.config)
+        """Logs each class's scores and the most confused pairs; with a folder, also writes REPORT_FILES."""
+        decisions = metrics.decide(self.logits, self.config.problem_type)
         if self.config.problem_type != REGRESSION:
-            table = metrics.per_class(metrics.class_counts(decisions, self.labels, len(names)))
-            logger.info("%-24s precision  recall      f1  support", "label")
-            for index, name in enumerate(names[:_MOST_CLASSES_LOGGED]):
-                logger.info("%-24s %9.3f %7.3f %7.3f %8d", name, *(column[index] for column in table.values()))
-            if folder:
-                columns = {name: values.round(4).tolist() for name, values in table.items()}
-                write_table(folder / "per_class.csv", [{"label": names, **columns}])
-                plot_confusion(decisions, self.labels, names, folder / "confusion_matrix.png")
+            self._explain_classes(decisions, folder)
         if folder:
-            wrong = np.flatnonzero((decisions != self.labels).reshape(len(decisions), -1).any(1))
-            write_table(folder / "mistakes.csv", [self._rows(wrong[np.argsort(-self.losses[wrong])][:_MOST_MISTAKES])])
+            write_table(folder / "mistakes.csv", [self._rows(self._mistakes(decisions)[:_MOST_MISTAKES])])
+
+    def _explain_classes(self, decisions: np.ndarray, folder: Path | None) -> None:
+        names = label_names(self.config)
+        table = metrics.per_class(metrics.class_counts(decisions, self.labels, len(names)))
+        logger.info("%-24s precision  recall      f1  support", "label")
+        # Where there are too many to show, the worst matter most.
+        shown = np.sort(table["f1"].argsort(kind="stable")[:_MOST_CLASSES_LOGGED])
+        for index in shown:
+            logger.info("%-24s %9.3f %7.3f %7.3f %8d", names[index], *(column[index] for column in table.values()))
+        if len(shown) < len(names):
+            logger.info("These are the %d weakest of %d classes. per_class.csv has all.", len(shown), len(names))
+
+        true, predicted, rows = metrics.confusions(decisions, self.labels)
+        wrong = np.flatnonzero(true != predicted)
+        wrong = wrong[np.argsort(-rows[wrong], kind="stable")]
+        for pair in wrong[:_MOST_PAIRS_LOGGED]:
+            logger.info("%s was taken for %s in %d row(s)", names[true[pair]], names[predicted[pair]], rows[pair])
+        if folder:
+            columns = {name: values.round(4).tolist() for name, values in table.items()}
+            write_table(folder / "per_class.csv", [{"label": names, **columns, "id": list(range(len(names)))}])
+            pairs = {"label": [names[i] for i in true[wrong]], "prediction": [names[i] for i in predicted[wrong]]}
+            write_table(folder / "confused_pairs.csv", [pairs | {"rows": rows[wrong].tolist()}])
+            plot_confusion(true, predicted, rows, table["support"], names, folder / "confusion_matrix.png")
+
+    def _mistakes(self, decisions: np.ndarray) -> np.ndarray:
+        """The rows that are wrong, the surest first; in regression, the furthest off."""
+        wrong = (decisions != self.labels).reshape(len(decisions), -1)
+        if self.config.problem_type == REGRESSION:
+            sureness = np.abs(decisions - self.labels)
+        elif self.config.problem_type == MULTI_LABEL:
+            sureness = (np.abs(self.logits) * wrong).max(1)
+        else:
+            sureness = metrics.probabilities(self.logits, self.config.problem_type).max(1)
+        rows = np.flatnonzero(wrong.any(1))
+        return rows[np.argsort(-sureness[rows], kind="stable")]
 
     def _rows(self, indices: np.ndarray) -> dict[str, list[Any]]:
         table = self.split.examples.dataset.with_format("arrow")[self.split.rows[indices].tolist()]

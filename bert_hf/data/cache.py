@@ -6,24 +6,41 @@ from pathlib import Path
 import datasets
 import pyarrow as pa
 import xxhash
+from filelock import FileLock
 
-_VERSION = 1  # raise it when the same inputs come to give other prepared data
+from bert_hf.errors import WriteError
+from bert_hf.files.atomic import atomic_write
+from bert_hf.files.hashes import file_hash
+
+_VERSION = 2  # raise it when the same inputs come to give other prepared data
 _BATCH_BYTES = 2_000_000
 
 
 def digest(*parts: object) -> str:
     """`parts` are bytes, or values whose repr says everything about them."""
-    state = xxhash.xxh3_64(seed=_VERSION)
+    state = xxhash.xxh3_64()
     for part in parts:
         state.update(part if isinstance(part, bytes) else repr(part).encode())
         state.update(b"\0")
     return state.hexdigest()
 
 
-def cache_path(name: str) -> Path:
-    folder = Path(datasets.config.HF_DATASETS_CACHE) / "bert_hf" / "prepared"
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder / name
+def cached_file(name: str, write: Callable[[Path], object]) -> Path:
+    """The cache's file of this name. `write` makes it if it is missing, or is no longer what was written."""
+    folder = Path(datasets.config.HF_DATASETS_CACHE, "bert_hf", f"prepared-{_VERSION}")
+    path, seal = folder / name, folder / f"{name}.hash"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / f"{name}.lock").acquire()
+    except OSError as error:
+        raise WriteError(f"Cannot write {path}: {error.strerror}. Set HF_DATASETS_CACHE to another folder.") from error
+    with lock:
+        if not seal.exists() or seal.read_bytes() != str(file_hash(path)).encode():
+            with atomic_write(path) as unfinished:
+                write(unfinished)
+            with atomic_write(seal) as unfinished:
+                unfinished.write_text(str(file_hash(path)))
+    return path
 
 
 def rows_per_batch(dataset: datasets.Dataset) -> int:
@@ -32,16 +49,18 @@ def rows_per_batch(dataset: datasets.Dataset) -> int:
 
 
 def cached_map(dataset: datasets.Dataset, function: Callable[[pa.Table], pa.Table], key: str, label: str) -> pa.Table:
-    """The memory-mapped result of `Dataset.map`, which writes its file whole or not at all."""
-    rows = rows_per_batch(dataset)
-    mapped = dataset.with_format("arrow").map(
-        function,
-        batched=True,
-        batch_size=rows,
-        writer_batch_size=2**30,  # each batch's result is written as one chunk
-        remove_columns=dataset.column_names,
-        cache_file_name=str(cache_path(f"{key}.arrow")),
-        new_fingerprint=key,
-        desc=label,
-    )
-    return mapped.data.table
+    """The memory-mapped result of `Dataset.map`."""
+
+    def write(path: Path) -> None:
+        dataset.with_format("arrow").map(
+            function,
+            batched=True,
+            batch_size=rows_per_batch(dataset),
+            writer_batch_size=2**30,  # each batch's result is written as one chunk
+            remove_columns=dataset.column_names,
+            cache_file_name=str(path),
+            new_fingerprint=key,
+            desc=label,
+        )
+
+    return datasets.table.MemoryMappedTable.from_file(str(cached_file(f"{key}.arrow", write))).table

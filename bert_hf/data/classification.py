@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 import datasets
 import numpy as np
 import pyarrow as pa
-import xxhash
+from tokenizers import Encoding, Tokenizer
 from transformers import PreTrainedTokenizerBase
 
-from bert_hf.data.cache import cached_map, digest, rows_per_batch
+from bert_hf.data.cache import cached_map, digest
+from bert_hf.data.long_lines import ends_of
 from bert_hf.data.ragged import RaggedColumn, Samples, flatten, positions_in, starts_of, to_arrow
 from bert_hf.data.splits import subset
-from bert_hf.data.tokenizer import text_encoder
+from bert_hf.data.tokenizer import text_backend
 
 # (position, the sample's length, its first separator's position) -> whether the token stays
 KeepRule = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
@@ -21,33 +22,28 @@ def text_columns(table: pa.Table) -> list[list[str]]:
     return [table[name].to_pylist() for name in ("text", "text_pair") if name in table.column_names]
 
 
-def text_ids(examples: datasets.Dataset) -> np.ndarray:
-    """One number a row, equal for texts that differ at most by case and spacing."""
-    batches = examples.with_format("arrow").iter(rows_per_batch(examples))
-    texts = ("\0".join(row) for batch in batches for row in zip(*text_columns(batch), strict=True))
-    hashes = (xxhash.xxh3_64_intdigest(" ".join(text.casefold().split()).encode()) for text in texts)
-    return np.fromiter(hashes, np.uint64, len(examples))
-
-
-def sample_lengths(examples: datasets.Dataset, rows: np.ndarray, tokenizer: PreTrainedTokenizerBase) -> np.ndarray:
-    """The untruncated token counts of up to 1,000 of the rows."""
+def sample_lengths(
+    examples: datasets.Dataset, rows: np.ndarray, tokenizer: PreTrainedTokenizerBase, longest: int
+) -> np.ndarray:
+    """The token counts of up to 1,000 of the rows. They are exact up to `longest`."""
     columns = text_columns(examples.with_format("arrow")[subset(rows, 1000, seed=0).tolist()])
-    return np.array([len(encoding) for encoding in text_encoder(tokenizer).encode_batch_fast(_inputs(columns))])
+    return np.array([len(encoding) for encoding in _encode(text_backend(tokenizer), columns, longest)])
 
 
-def _inputs(columns: Sequence[list[str]]) -> list:
-    return columns[0] if len(columns) == 1 else list(zip(*columns, strict=True))
+def _encode(backend: Tokenizer, columns: Sequence[list[str]], longest: int) -> list[Encoding]:
+    columns = [[ends_of(text, longest, backend) for text in column] for column in columns]
+    return backend.encode_batch_fast(columns[0] if len(columns) == 1 else list(zip(*columns, strict=True)))
 
 
 class TextEncoder:
     """Texts to a table of token ids. `rule_key` stands for the rule in the cache's key."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, is_kept: KeepRule, rule_key: object) -> None:
-        self.backend, self.separator = text_encoder(tokenizer), tokenizer.sep_token_id
-        self.is_kept, self.rule_key = is_kept, rule_key
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, longest: int, is_kept: KeepRule, rule_key: object) -> None:
+        self.backend, self.separator = text_backend(tokenizer), tokenizer.sep_token_id
+        self.longest, self.is_kept, self.rule_key = longest, is_kept, rule_key
 
     def __call__(self, columns: Sequence[list[str]]) -> pa.Table:
-        ids, lengths = flatten([encoding.ids for encoding in self.backend.encode_batch_fast(_inputs(columns))])
+        ids, lengths = flatten([encoding.ids for encoding in _encode(self.backend, columns, self.longest)])
         starts, positions = starts_of(lengths), positions_in(lengths)
         separators = np.flatnonzero(ids == self.separator)
         first_separator = (separators[separators.searchsorted(starts)] - starts).repeat(lengths)

@@ -2,8 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 
+from tokenizers import Tokenizer
+
 _PART_CHARACTERS = 100_000
 _GROUP_CHARACTERS = 3_000_000
+_CHARACTERS_A_TOKEN = 16  # three times what prose needs
+_MOST_CHARACTERS_AN_END = 500_000
 
 
 def parts_of(text: str) -> Iterator[str]:
@@ -31,3 +35,16 @@ def in_groups(texts: Iterable[str]) -> Iterator[tuple[list[int], list[str]]]:
             parts.append(part)
             size += len(part)
     yield indices, parts
+
+
+def ends_of(text: str, tokens: int, backend: Tokenizer) -> str:
+    """`text` without a middle that no model reads: its first and last `tokens` tokens stay as they were."""
+    size = _CHARACTERS_A_TOKEN * tokens
+    while len(text) > 4 * size:
+        head, tail = text[:size], text[-size:]
+        tail = tail[max(0, tail.find(" ", 0, size // 2)) :]  # from the start of a word
+        shortest = min(map(len, backend.encode_batch_fast([head, tail], add_special_tokens=False)))
+        if shortest >= 2 * tokens or size > _MOST_CHARACTERS_AN_END:  # with room for the word that was cut
+            return head + tail
+        size *= 4
+    return text

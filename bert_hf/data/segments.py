@@ -1,5 +1,7 @@
 """A corpus as token ids: each line is one segment, or several if it is too long."""
 
+from itertools import pairwise
+
 import datasets
 import numpy as np
 import pyarrow as pa
@@ -14,14 +16,26 @@ from bert_hf.data.randomness import draw, scramble
 class Segments:
     """`tokens` holds no special tokens. With `mark_words`, a piece that continues a word is stored as ~id (negative).
 
-    `corpus` has the columns text, document and follows. `longest` None leaves lines whole.
+    `corpus` has the columns text, document and follows. `longest` None leaves lines whole. Where `joined` is true, a
+    line carries on the one before it, after a space, and the two are cut into segments as one.
     """
 
     def __init__(
-        self, corpus: datasets.Dataset, fingerprint: str, encoder: Tokenizer, longest: int | None, mark_words: bool
+        self,
+        corpus: datasets.Dataset,
+        fingerprint: str,
+        encoder: Tokenizer,
+        longest: int | None,
+        mark_words: bool,
+        joined: np.ndarray | None = None,
     ) -> None:
         def tokenize(lines: pa.Table) -> pa.Table:
-            ids, line_lengths = _encode(encoder, lines["text"].to_pylist(), mark_words)
+            texts = lines["text"].to_pylist()
+            if joined is not None:
+                firsts = np.union1d(0, np.flatnonzero(~joined[lines["line"].to_numpy()]))
+                texts = [" ".join(texts[first:end]) for first, end in pairwise([*firsts, len(texts)])]
+                lines = lines.select(["line"]).take(firsts)
+            ids, line_lengths = _encode(encoder, texts, mark_words)
             size = longest or max(1, line_lengths.max())
             counts = -(-line_lengths // size)
             line, piece = np.arange(len(lines)).repeat(counts), positions_in(counts)
@@ -35,7 +49,7 @@ class Segments:
                 }
             )
 
-        self.key = digest(fingerprint, encoder.to_str(), longest, mark_words)
+        self.key = digest(fingerprint, encoder.to_str(), longest, mark_words, joined is not None and joined.tobytes())
         numbered = corpus.data.table.select(["text"]).append_column("line", pa.array(np.arange(len(corpus))))
         table = cached_map(datasets.Dataset(numbered, fingerprint=self.key), tokenize, self.key, "Tokenizing")
         self.tokens = RaggedColumn(table["tokens"])

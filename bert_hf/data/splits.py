@@ -1,28 +1,63 @@
 """Seeded held-out shares. Whatever belongs together stays on one side."""
 
+import datasets
 import numpy as np
+import pyarrow as pa
+import xxhash
+
+from bert_hf.data.cache import cached_map, digest
+from bert_hf.data.ragged import positions_in, starts_of
+from bert_hf.data.randomness import draw
 
 _FEWEST_IN_A_STRETCH = 4
 _MOST_HELD_OUT = 5000  # rows that a default share holds out at most: more would only slow evaluation down
 
 
-def hold_out_documents(documents: np.ndarray, percentage: float | None, seed: int) -> np.ndarray:
-    """A mask of the rows held out, by whole documents; or, if nearly all are in huge documents, the end of one."""
-    sizes = np.bincount(documents)
+def text_ids(dataset: datasets.Dataset, fingerprint: str) -> np.ndarray:
+    """One number a row, equal for texts (or pairs) that differ at most by case and spacing."""
+    names = [name for name in ("text", "text_pair") if name in dataset.column_names]
+
+    def numbers(batch: pa.Table) -> pa.Table:
+        texts = map("\0".join, zip(*(batch[name].to_pylist() for name in names), strict=True))
+        hashes = (xxhash.xxh3_64_intdigest(" ".join(text.casefold().split()).encode()) for text in texts)
+        return pa.table({"id": np.fromiter(hashes, np.uint64, len(batch))})
+
+    return cached_map(dataset, numbers, digest(fingerprint, "text ids"), "Finding copies")["id"].to_numpy()
+
+
+def hold_out_documents(documents: np.ndarray, line_ids: np.ndarray, percentage: float | None, seed: int) -> np.ndarray:
+    """A mask of the lines held out. None of them also stands in training.
+
+    Documents are held out whole, with their copies; or, if nearly all text is in huge documents, the end of one.
+    """
     if percentage is None:
         wanted = np.clip(0.01 * len(documents), min(0.1 * len(documents), 500), _MOST_HELD_OUT)
     else:
         wanted = percentage / 100 * len(documents)
-    held, order = np.zeros(len(sizes), bool), np.random.default_rng(seed).permutation(len(sizes))
+    lengths = np.bincount(documents)
+    places = positions_in(lengths)
+    groups = _numbered_in_order(np.add.reduceat(draw(line_ids, places), starts_of(lengths)))  # equal for copies
+    sizes = np.bincount(groups[documents])
+    order = np.random.default_rng(seed).permutation(len(sizes))
     small = sizes[order] <= 2 * wanted  # one huge document must not take most of the corpus with it
-    if sizes[order[small]].sum() < wanted / 2 and wanted >= _FEWEST_IN_A_STRETCH:
+    held = np.zeros(len(documents), bool)
+    if sizes[order[small]].sum() < wanted / 2 and wanted >= _FEWEST_IN_A_STRETCH and lengths.max() > 1:
         # A few books, or a list of samples with a stray blank line.
-        end = sizes.cumsum()[order[~small][0]]
-        return np.isin(np.arange(len(documents)), np.arange(end - round(wanted), end))
-    if wanted and len(sizes) > 1:
+        copies = groups == order[~small][0]
+        held = copies[documents] & (lengths[documents] - places <= round(wanted / copies.sum()))
+    elif wanted and len(sizes) > 1:
         order = order[small | (sizes[order] == sizes.min())]
-        held[order[: min(sizes[order].cumsum().searchsorted(wanted) + 1, len(sizes) - 1)]] = True
-    return held[documents]
+        count = min(sizes[order].cumsum().searchsorted(wanted) + 1, len(sizes) - 1)
+        held = np.isin(groups, order[:count])[documents]
+    # A line that other documents have too, such as "Yes." or a footer, is trained on with them.
+    also_trained_on = line_ids[np.isin(line_ids, line_ids[held]) & ~held]
+    return held & ~np.isin(line_ids, also_trained_on)
+
+
+def _numbered_in_order(values: np.ndarray) -> np.ndarray:
+    """[7, 3, 7, 5] gives [0, 1, 0, 2]."""
+    _, first_places, numbers = np.unique(values, return_index=True, return_inverse=True)
+    return first_places.argsort().argsort()[numbers]
 
 
 def hold_out_stratified(text_ids: np.ndarray, labels: np.ndarray, percentage: float | None, seed: int) -> np.ndarray:
@@ -53,8 +88,44 @@ def _strata(labels: np.ndarray) -> np.ndarray:
     return labels
 
 
+def with_classes_on_both_sides(held: np.ndarray, text_ids: np.ndarray, labels: np.ndarray, seed: int) -> np.ndarray:
+    """`held`, after moving a text across for each class that one side lacks. Training comes first."""
+    held, rng = held.copy(), np.random.default_rng(seed)
+    classes = _rows_of_each_class(labels)
+    for rows in classes:
+        if held[rows].all():
+            held[text_ids == text_ids[rng.choice(rows)]] = False
+    for rows in classes:
+        for row in () if held[rows].any() else rng.permutation(rows):
+            moved = held | (text_ids == text_ids[row])
+            if not any(moved[others].all() for others in classes):
+                held = moved
+                break
+    return held
+
+
+def _rows_of_each_class(labels: np.ndarray) -> list[np.ndarray]:
+    """Of the classes that occur. Regression has none."""
+    if labels.ndim == 2:
+        return [np.flatnonzero(column) for column in labels.T if column.any()]
+    if labels.dtype.kind == "f":
+        return []
+    order = labels.argsort(kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)
+
+
 def subset(rows: np.ndarray, most: int | None, seed: int) -> np.ndarray:
     """A seeded choice, not the first rows: files are often sorted by label or source."""
     if most is None or most >= len(rows):
         return rows
     return np.sort(np.random.default_rng(seed).choice(rows, most, replace=False))
+
+
+def subset_with_every_class(rows: np.ndarray, labels: np.ndarray, most: int | None, seed: int) -> np.ndarray:
+    """A `subset` that has a row of each class, as far as `most` allows. `labels` is indexed by `rows`."""
+    if most is None or most >= len(rows):
+        return rows
+    rng = np.random.default_rng(seed)
+    one_of_each = subset(np.unique([rng.choice(places) for places in _rows_of_each_class(labels[rows])]), most, seed)
+    sure = rows[one_of_each.astype(int)]
+    return np.union1d(sure, subset(np.setdiff1d(rows, sure), most - len(sure), seed))

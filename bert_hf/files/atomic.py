@@ -49,12 +49,13 @@ def unfinished_writes(folder: Path) -> list[Path]:
 def _staging_folder(parent: Path, target: Path, faults: tuple[type[Exception], ...]) -> Iterator[Path]:
     """It stands in `parent`, on the target's own disk, so that moving a file out of it is a rename."""
     staging = parent / f".partial-{uuid.uuid4().hex}"
+    faults = (OSError, *faults)
     try:
         staging.mkdir(parents=True)
         yield staging
     except WriteError:
         raise
-    except (OSError, *faults) as error:
+    except faults as error:
         cause = getattr(error, "strerror", None) or first_line(error)
         raise WriteError(f"Cannot write {target}: {cause}. Is the disk full, or the folder read-only?") from error
     finally:

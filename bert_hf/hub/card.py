@@ -9,6 +9,7 @@ from typing import Any, Literal
 import yaml
 
 from bert_hf.hub.configs import looks_like_path
+from bert_hf.model.configuration_bert_hf import LEAST_TRANSFORMERS
 
 CARD = "README.md"
 PLOTS = {"loss.png": "Training loss", "confusion_matrix.png": "Confusion matrix"}
@@ -55,6 +56,7 @@ def write_card(
     sections = [
         f"---\n{yaml.safe_dump({key: value for key, value in metadata.items() if value}, sort_keys=False)}---",
         f"# {'Text classifier' if classifies else 'Masked language model'}\n\nTrained with bert-hf.",
+        (remark := learned_nothing_remark(metrics)) and f"**{remark}**",
         _table("Model", "", facts.items()),
         pipeline_usage(folder, task, own_code=True),
         _table("Labels", "Id", sorted((int(index), str(label)) for index, label in labels.items())),
@@ -64,6 +66,15 @@ def write_card(
         _table("Training", "Setting", ((key, value) for key, value in settings.items() if _is_public(key, value))),
     ]
     (folder / CARD).write_text("\n\n".join(filter(None, sections)) + "\n", encoding="utf-8")
+
+
+def learned_nothing_remark(results: Mapping[str, float]) -> str | None:
+    if not results.get("learned_nothing"):
+        return None
+    return (
+        "This model has learned nothing that the held-out data can show: it does no better than its baseline, or than "
+        "guessing. Check the data with `bert-hf inspect`, then try more data, a longer run or another encoder."
+    )
 
 
 def usage(introduction: str, imports: str, code: str) -> str:
@@ -79,7 +90,8 @@ def pipeline_usage(folder: Path, task: Task, *, own_code: bool) -> str:
     else:
         example = '"A text to classify."'
     return usage(
-        "The model's code comes with it. After `import bert_hf`, `trust_remote_code` is not needed."
+        f"The model's code comes with it, and needs transformers {LEAST_TRANSFORMERS} or newer. "
+        "After `import bert_hf`, `trust_remote_code` is not needed."
         if own_code
         else "This is a stock transformers model, and needs no other code.",
         "from transformers import pipeline",

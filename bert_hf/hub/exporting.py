@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import cached_file
 
 from bert_hf.errors import InputError
+from bert_hf.files.atomic import unfinished_writes
+from bert_hf.files.own_files import LIST_NAME, OwnFiles
 from bert_hf.hub.card import CARD, PLOTS, with_usage
 from bert_hf.hub.loading import load_tokenizer
 from bert_hf.hub.push import model_files
@@ -23,48 +26,39 @@ EXPORT_MARK = {"exported_by": "bert-hf"}
 # Of an output's largest value. Rounding in fp32 stays far below it.
 TOLERANCE = 1e-3
 
-_STAGING = ".partial-export"
 _SHORT = "Sì, perche\u0301 no? It's a GREAT film [SEP] </s> 映画"
 
 
 @contextmanager
 def staged(destination: Path, overwrite: bool) -> Iterator[Path]:
     """An empty folder, whose files move to `destination` if the block succeeds."""
-    earlier = _replaceable_files(destination, overwrite)
-    was_there = destination.exists()
-    # Inside the destination, which may be a mount point or the working directory and so cannot be renamed over.
-    staging = destination / _STAGING
-    shutil.rmtree(staging, ignore_errors=True)
+    files, was_there = _earlier_export(destination, overwrite), destination.exists()
     try:
-        staging.mkdir(parents=True)
-        yield staging
         # Nothing loads without config.json, so it goes first and comes last.
-        for path in sorted(earlier, key=lambda path: path.name != "config.json"):
-            path.unlink()
-        for path in sorted(staging.iterdir(), key=lambda path: path.name == "config.json"):
-            path.replace(destination / path.name)
-    except OSError as error:
-        raise InputError(f"Cannot write to {destination} ({error}). Choose another --output_dir.") from error
+        with files.writing("config.json", SafetensorError, replace_all=True) as staging:
+            yield staging
     finally:
-        shutil.rmtree(staging, ignore_errors=True)
         if not was_there:
             with suppress(OSError):  # unless it is empty
                 destination.rmdir()
 
 
-def _replaceable_files(destination: Path, overwrite: bool) -> list[Path]:
-    present = sorted(path for path in destination.glob("*") if path.name != _STAGING)
+def _earlier_export(destination: Path, overwrite: bool) -> OwnFiles:
+    files = OwnFiles(destination)
+    present = {path.name for path in set(destination.glob("*")) - set(unfinished_writes(destination))} - {LIST_NAME}
     if not present:
-        return []
+        return files
     try:
         is_export = EXPORT_MARK.items() <= json.loads((destination / "config.json").read_bytes()).items()
     except (OSError, ValueError, AttributeError):
         is_export = False
-    if not is_export or present != model_files(destination):
+    if is_export and not files.hashes:  # from a release that kept no list
+        files.count_as_ours(path.name for path in model_files(destination))
+    if not is_export or files.of_others(present):
         raise InputError(f"{destination} holds files that are not an earlier export's. Choose another --output_dir.")
     if not overwrite:
         raise InputError(f"{destination} holds an earlier export. Choose another --output_dir, or pass --overwrite.")
-    return present
+    return files
 
 
 def input_names(config: BertHFConfig) -> list[str]:

@@ -20,7 +20,13 @@ _DISPLACES = {
     "per_device_train_batch_size": ["gradient_accumulation_steps"],
     "lr_scheduler_type": ["lr_scheduler_kwargs"],
     "dataset_name": ["train_file"],
-    "train_file": ["dataset_name"],
+    "train_file": [
+        "dataset_name",
+        "dataset_config_name",
+        "train_split_name",
+        "validation_split_name",
+        "test_split_name",
+    ],
 }
 
 

@@ -1,100 +1,116 @@
-"""Folders that are whole or absent, whenever the process is killed."""
+"""A run's checkpoints. Each has a manifest, which says whose it is and what its files must contain."""
 
 import json
-import os
+import logging
 import re
-import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError
 
-from bert_hf.errors import RunStopped
+from bert_hf.errors import RunStopped, WriteError
+from bert_hf.files.atomic import atomic_remove, atomic_write
+from bert_hf.files.hashes import file_hash
 
+logger = logging.getLogger(__name__)
+
+# Besides OSError, this is how torch and safetensors report a full disk.
+SAVING_FAULTS = (RuntimeError, SafetensorError)
 _MANIFEST = "manifest.json"
+_NAME = re.compile(r"checkpoint-(\d+)(\.\d+)?")
 
 
-def staging_folder(folder: Path) -> Path:
-    """Where files wait until they are whole. It is inside `folder`, so that moving them out is a rename."""
-    return folder / ".partial"
+def step_of(checkpoint: Path) -> int:
+    return int(json.loads((checkpoint / "trainer_state.json").read_bytes())["global_step"])
 
 
-def clear_staging(folder: Path) -> Path:
-    shutil.rmtree(staging_folder(folder), ignore_errors=True)
-    staging_folder(folder).mkdir(parents=True)
-    return staging_folder(folder)
+def named_like_checkpoints(folder: Path) -> list[Path]:
+    """Whoever made them. Oldest first."""
+    steps = {path: int(name[1]) for path in folder.glob("checkpoint-*") if (name := _NAME.fullmatch(path.name))}
+    return sorted(steps, key=lambda path: (steps[path], path.name))
 
 
 @contextmanager
-def writing(folder: Path) -> Iterator[None]:
-    """Turns a full disk into a message. torch and safetensors each report it in a way of their own."""
+def stopping_if_unwritable() -> Iterator[None]:
     try:
         yield
-    except RunStopped:
-        raise
-    except (OSError, RuntimeError, SafetensorError) as error:
-        shutil.rmtree(staging_folder(folder), ignore_errors=True)
+    except WriteError as error:
         raise RunStopped(
-            f"Cannot write to {folder}: {str(error).splitlines()[0]}. Is the disk full? Earlier checkpoints are "
-            "intact: make room, and run the same command again."
+            f"{error} Earlier checkpoints are intact: make room, and run the same command again."
         ) from error
 
 
-def flush(*paths: Path) -> None:
-    """To the disk itself: a rename can otherwise survive a power cut that the file's contents do not."""
-    for path in paths:
-        if path.is_file() or os.name == "posix":
-            descriptor = os.open(path, os.O_RDWR if path.is_file() else os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+@dataclass
+class Checkpoints:
+    """Those that the run `run_id` wrote into `folder`. Any other is neither resumed from nor removed."""
+
+    folder: Path
+    run_id: str = ""
+
+    def all(self) -> list[Path]:
+        """Oldest first, damaged ones included. A copy that the user made under another name is theirs."""
+        manifests = {path: _manifest(path) for path in named_like_checkpoints(self.folder)}
+        return [path for path, found in manifests.items() if found and (found["run"], found["name"]) == self._key(path)]
+
+    def _key(self, checkpoint: Path) -> tuple[str, str]:
+        return self.run_id, checkpoint.name
+
+    def latest(self) -> Path | None:
+        """The newest whose files all have the content that was written."""
+        for checkpoint in reversed(self.all()):
+            if is_intact(checkpoint):
+                return checkpoint
+            logger.warning("%s is damaged, and is passed over.", checkpoint)
+        return None
+
+    @contextmanager
+    def writing(self, step: int, keep: int | None) -> Iterator[Path]:
+        """Yields an empty folder that becomes the step's checkpoint. Only then are the oldest beyond `keep` removed."""
+        earlier = self.all()
+        # Those from this step on are damaged, or of a run that has since gone back to an earlier checkpoint.
+        passed_over = [path for path in earlier if _step_in_name(path) >= step]
+        names = (self.folder / (f"checkpoint-{step}.{n}" if n else f"checkpoint-{step}") for n in count())
+        target = next(path for path in names if path in passed_over or not path.exists())
+        with stopping_if_unwritable(), atomic_write(target, *SAVING_FAULTS) as unfinished:
+            unfinished.mkdir()
+            yield unfinished
+            hashes = {file.name: file_hash(file) for file in unfinished.iterdir()}
+            (unfinished / _MANIFEST).write_text(json.dumps({"run": self.run_id, "name": target.name, "files": hashes}))
+            if target in passed_over:
+                self.remove(target)
+        older = [path for path in earlier if path not in passed_over]
+        for path in [*older, target][:-keep] if keep else ():
+            self.remove(path)
+
+    def remove(self, checkpoint: Path) -> None:
+        """One to which the user has added a file stays."""
+        if {path.name for path in checkpoint.iterdir()} <= {_MANIFEST, "__pycache__", *_manifest(checkpoint)["files"]}:
+            atomic_remove(checkpoint)
 
 
-def commit_checkpoint(folder: Path, step: int, keep: int | None) -> None:
-    """Makes the staged files `checkpoint-<step>`, and only then removes the oldest beyond `keep`."""
-    staged, target = staging_folder(folder), folder / f"checkpoint-{step}"
-    (staged / _MANIFEST).write_text(json.dumps({file.name: file.stat().st_size for file in staged.iterdir()}))
-    flush(*staged.iterdir(), staged)
-    shutil.rmtree(target, ignore_errors=True)  # a damaged one, which the resume passed over
-    staged.rename(target)
-    flush(folder)
-    for old in whole_checkpoints(folder)[:-keep] if keep else ():
-        remove(old)
+def is_intact(checkpoint: Path) -> bool:
+    def has(name: str, expected: str | int) -> bool:
+        file = checkpoint / name
+        return file.is_file() and expected == (file.stat().st_size if isinstance(expected, int) else file_hash(file))
+
+    manifest = _manifest(checkpoint)
+    return bool(manifest) and all(has(name, expected) for name, expected in manifest["files"].items())
 
 
-def commit_files(folder: Path) -> None:
-    """Moves the staged files into `folder`. The weights go last: where they stand, the rest does too."""
-    staged = staging_folder(folder)
-    flush(*staged.iterdir())
-    (folder / "model.safetensors").unlink(missing_ok=True)
-    for file in sorted(staged.iterdir(), key=lambda file: file.name == "model.safetensors"):
-        file.replace(folder / file.name)
-    staged.rmdir()
-    flush(folder)
+def _step_in_name(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("checkpoint-").partition(".")[0])
 
 
-def remove(checkpoint: Path) -> None:
-    """Renamed first, so that a half-deleted folder never bears a checkpoint's name."""
-    staged = staging_folder(checkpoint.parent)
-    shutil.rmtree(staged, ignore_errors=True)
-    shutil.rmtree(checkpoint.rename(staged))
-
-
-def checkpoint_folders(folder: Path) -> list[Path]:
-    """Oldest first."""
-    named = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-    return sorted(named, key=lambda path: int(path.name.partition("-")[2]))
-
-
-def whole_checkpoints(folder: Path) -> list[Path]:
-    return [checkpoint for checkpoint in checkpoint_folders(folder) if _is_whole(checkpoint)]
-
-
-def _is_whole(checkpoint: Path) -> bool:
-    try:
-        sizes = json.loads((checkpoint / _MANIFEST).read_text())
-        return all((checkpoint / name).stat().st_size == size for name, size in sizes.items())
-    except (OSError, ValueError):
-        return False
+def _manifest(checkpoint: Path) -> dict[str, Any]:
+    """Empty if there is none of ours."""
+    with suppress(OSError, ValueError, TypeError):
+        manifest = json.loads((checkpoint / _MANIFEST).read_bytes())
+        if "progress.json" in manifest:  # format 1 listed the files' sizes, and named no run
+            return {"run": "", "name": checkpoint.name, "files": manifest}
+        if {"run", "name", "files"} <= set(manifest):
+            return manifest
+    return {}

@@ -2,10 +2,14 @@
 
 import ctypes
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 from torch import Tensor
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from malloc.h
 
 
 def fast_dtype(device: torch.device) -> torch.dtype:
@@ -44,10 +48,21 @@ def to_device(batch: dict[str, np.ndarray], device: torch.device) -> dict[str, T
     return {name: values.to(device) for name, values in tensors.items()}
 
 
-def keep_freed_memory(device: torch.device) -> None:
+@contextmanager
+def keeping_freed_memory(device: torch.device) -> Iterator[None]:
     """glibc hands large blocks back to the kernel, so a CPU would fault every big tensor in afresh at every step."""
-    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        trim_threshold, most_mappings = -1, -4  # M_TRIM_THRESHOLD and M_MMAP_MAX of malloc.h
-        libc = ctypes.CDLL(None)
-        libc.mallopt(most_mappings, 0)
-        libc.mallopt(trim_threshold, 2**31 - 1)
+    if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    try:
+        yield
+    finally:
+        # glibc cannot be asked for its settings. These are its default, and the two thresholds at which it arrives by
+        # itself in a process that frees large arrays.
+        libc.mallopt(_M_MMAP_MAX, 65536)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
+        libc.malloc_trim(0)

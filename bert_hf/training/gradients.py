@@ -16,6 +16,7 @@ from bert_hf.training.graphs import Replayer
 from bert_hf.training.operators import private_operators
 
 logger = logging.getLogger(__name__)
+_MOST_OVERFLOWS_IN_A_ROW = 30
 
 
 class Loss(Protocol):
@@ -88,6 +89,9 @@ class Gradients(nn.Module):
         self.totals = torch.zeros(len(loss.names), device=device)
         self.all_finite = torch.ones((), dtype=torch.bool, device=device)
         self.finite_batches = torch.zeros((), dtype=torch.long, device=device)  # those before the first bad one
+        self.bad_in_a_row = torch.zeros_like(self.finite_batches)
+        if scaler is not None:
+            scaler.scale(self.latest)  # it sets itself up at its first use, and a process may start with no samples
         if compiled:
             compile_blocks(model)
 
@@ -147,7 +151,11 @@ class Gradients(nn.Module):
                 weight.grad.index_add_(0, values._indices()[0], values._values())
 
     def _record(self, parts: Tensor) -> None:
+        is_finite = parts.isfinite().all()
+        self.bad_in_a_row.add_(1).mul_(~is_finite)
+        # In fp16 a batch may overflow by chance. The scaler skips that step, and only a series of them ends the run.
+        self.all_finite &= self.bad_in_a_row <= (0 if self.scaler is None else _MOST_OVERFLOWS_IN_A_ROW)
+        self.finite_batches += self.all_finite
+        parts = parts.where(is_finite, 0)
         torch.sum(parts, 0, out=self.latest)
         self.totals += parts
-        self.all_finite &= self.latest.isfinite()
-        self.finite_batches += self.all_finite

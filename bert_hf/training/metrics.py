@@ -14,6 +14,7 @@ NAMES = {
     MULTI_LABEL: ["micro_f1", "f1", "accuracy", "loss"],
     REGRESSION: ["rmse", "mae", "pearson", "spearman", "loss"],
 }
+_SHUFFLES, _MOST_ROWS_SHUFFLED = 400, 5000
 
 
 def decide(logits: np.ndarray, problem_type: str) -> np.ndarray:
@@ -37,6 +38,35 @@ def class_counts(predictions: np.ndarray, references: np.ndarray, classes: int) 
     return np.stack([np.bincount(part, minlength=classes) for part in parts])
 
 
+def confusions(predictions: np.ndarray, references: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The true class, the predicted class and the number of rows, for each pair that occurs.
+
+    With several labels a row, a label that was missed is paired with each that was wrongly given.
+    """
+    if references.ndim == 1:
+        (true, predicted), rows = np.unique(np.stack([references, predictions]), axis=1, return_counts=True)
+        return true, predicted, rows
+    counts = (references > predictions).T.astype(np.float32) @ (predictions > references)
+    counts += np.diag((predictions * references).sum(0))
+    true, predicted = counts.nonzero()
+    return true, predicted, counts[true, predicted].astype(int)
+
+
+def is_no_better_than_guessing(logits: np.ndarray, labels: np.ndarray, problem_type: str) -> bool:
+    """Whether the same answers, dealt out to the rows at random, do as well more than one time in twenty."""
+    rng = np.random.default_rng(0)
+    rows = rng.permutation(len(labels))[:_MOST_ROWS_SHUFFLED]
+    answers, labels = decide(logits[rows], problem_type), labels[rows]
+
+    def error(answers: np.ndarray) -> float:
+        return float(np.square(answers - labels).sum() if problem_type == REGRESSION else (answers != labels).sum())
+
+    actual = error(answers)
+    if actual == 0:  # a handful of rows, all right, is no sign of failure
+        return False
+    return bool(np.mean([error(rng.permutation(answers)) <= actual for _ in range(_SHUFFLES)]) > 0.05)
+
+
 def per_class(counts: np.ndarray) -> dict[str, np.ndarray]:
     right, predicted, true = counts
     return {
@@ -58,7 +88,10 @@ def _ranks(values: np.ndarray) -> np.ndarray:
 
 
 class TaskMetrics(evaluate.Metric):
-    """`config_name` is the problem type. `f1` is the macro mean over the classes that occur or are predicted."""
+    """`config_name` is the problem type. `f1` is the macro mean over all of the model's classes.
+
+    A class with no row counts as 0 there. Where there are such classes, `f1_of_present` is the mean without them.
+    """
 
     def _info(self) -> evaluate.MetricInfo:
         label = datasets.Value("float64" if self.config_name == REGRESSION else "int64")
@@ -66,7 +99,7 @@ class TaskMetrics(evaluate.Metric):
         features = datasets.Features(predictions=column, references=column)
         return evaluate.MetricInfo(description=self.__doc__, citation="", inputs_description="", features=features)
 
-    def _compute(self, predictions: Any, references: Any) -> dict[str, float]:
+    def _compute(self, predictions: Any, references: Any, classes: int) -> dict[str, float]:
         predictions, references = np.array(predictions[:]), np.array(references[:])
         if self.config_name == REGRESSION:
             errors = predictions - references
@@ -76,12 +109,17 @@ class TaskMetrics(evaluate.Metric):
                 "rmse": float(np.sqrt(np.mean(errors**2))),
                 "mae": float(np.abs(errors).mean()),
             }
-        counts = class_counts(predictions, references, int(max(predictions.max(), references.max())) + 1)
-        occurring = counts[:, counts.any(0)]
+        counts = class_counts(predictions, references, classes)
+        scores, present = per_class(counts)["f1"], counts[2] > 0
         metrics = {
             "accuracy": float((predictions == references).reshape(len(references), -1).all(1).mean()),
-            "f1": float(per_class(occurring)["f1"].mean()) if occurring.size else 0.0,
+            "f1": float(scores.mean()),
         }
+        if not present.all():
+            metrics |= {
+                "classes_absent": int((~present).sum()),
+                "f1_of_present": scores[present].sum() / max(1, present.sum()),
+            }
         if self.config_name == MULTI_LABEL:
             metrics["micro_f1"] = float(per_class(counts.sum(1))["f1"])
         return metrics
@@ -98,7 +136,7 @@ def score(logits: np.ndarray, labels: np.ndarray, problem_type: str, known_label
     module = TaskMetrics(problem_type, keep_in_memory=True)
     dtype = np.float64 if problem_type == REGRESSION else np.int64
     metrics, baseline = (
-        module.compute(predictions=answers.astype(dtype), references=labels.astype(dtype))
+        module.compute(predictions=answers.astype(dtype), references=labels.astype(dtype), classes=logits.shape[1])
         for answers in (decide(logits, problem_type), np.broadcast_to(usual, labels.shape))
     )
     return metrics | {f"baseline_{name}": baseline[name] for name in shown}

@@ -5,21 +5,23 @@ import logging
 import signal
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader
-from transformers import PrinterCallback, ProgressCallback, Trainer, TrainingArguments
+from transformers import PrinterCallback, Trainer, TrainingArguments
 
 from bert_hf.data.batches import PackedData, StepSampler
 from bert_hf.errors import InputError, RunStopped
-from bert_hf.training import checkpoints
 from bert_hf.training.best import KeepBest
+from bert_hf.training.checkpoints import Checkpoints, step_of
 from bert_hf.training.gradients import Gradients, Loss
 from bert_hf.training.graphs import Replayer
 from bert_hf.training.optimizer import FusedOptimizer
@@ -60,6 +62,7 @@ class PackedTrainer(Trainer):
         fast_path: FastPath,
         processes: Processes,
         pace: Pace,
+        checkpoints: Checkpoints,
         evaluator: Callable[[], dict[str, float]] | None = None,
         best: KeepBest | None = None,
         sized_by_user: bool = True,
@@ -67,11 +70,11 @@ class PackedTrainer(Trainer):
     ) -> None:
         self.loss, self.sampler, self.fast_path, self.processes = loss, sampler, fast_path, processes
         self.pace, self.evaluator, self.best = pace, evaluator, best
-        self.folder, self.sized_by_user = Path(args.output_dir), sized_by_user
+        self.folder, self.checkpoints, self.sized_by_user = Path(args.output_dir), checkpoints, sized_by_user
         callbacks = [pace, *([best] if best else []), *([ProgressBar(pace)] if processes.is_main else [])]
         # Trainer only asks whether there is an evaluation set; the evaluator holds the data.
         super().__init__(model, args, eval_dataset=evaluator, callbacks=callbacks, **kwargs)
-        self.remove_callback(PrinterCallback if args.disable_tqdm else ProgressCallback)
+        self.remove_callback(PrinterCallback if args.disable_tqdm else transformers.trainer.DEFAULT_PROGRESS_CALLBACK)
         if processes.count > 1:
             for weight in model.parameters():
                 torch.distributed.broadcast(weight.data, src=0)
@@ -84,9 +87,8 @@ class PackedTrainer(Trainer):
         self._first_step = self._logged_step = 0
         self._unlogged = np.zeros(len(loss.names))
 
-    def fit(self) -> dict[str, float]:
-        """Trains to the end, from the last whole checkpoint if there is one. Returns the training's figures."""
-        checkpoint = self.processes.on_main(lambda: next(reversed(checkpoints.whole_checkpoints(self.folder)), None))
+    def fit(self, checkpoint: Path | None) -> dict[str, float]:
+        """Trains to the end, from `checkpoint` if there is one. Returns the training's figures."""
         if checkpoint:
             logger.info("Resuming from %s", checkpoint)
         try:
@@ -95,6 +97,7 @@ class PackedTrainer(Trainer):
         except torch.OutOfMemoryError as error:
             raise RunStopped(self._memory_advice()) from error
         finally:
+            self.model.eval()  # which also frees dropout's masks
             self.gradients.uncompile()
             self.gradients.replayer.release()
         if self.pace.interrupted:
@@ -227,10 +230,10 @@ class PackedTrainer(Trainer):
         elif with_weights and not torch.stack([weight.detach().sum() for weight in gradients.trained]).isfinite().all():
             bad_step = self.state.global_step
         if bad_steps := [step for step in self.processes.gather(bad_step) if step is not None]:
-            last = checkpoints.whole_checkpoints(self.folder)[-1:]
+            last = self.checkpoints.latest()
             raise RunStopped(
                 f"The loss or the weights stopped being finite (NaN) at step {min(bad_steps)}. "
-                f"{f'{last[0]} is the last good checkpoint' if last else 'Nothing was saved'}. "
+                f"{f'{last} is the last good checkpoint' if last else 'Nothing was saved'}. "
                 "Start again with a lower --learning_rate."
             )
 
@@ -273,16 +276,14 @@ class PackedTrainer(Trainer):
 
     # Checkpoints
 
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+    def save_model(self, output_dir: str | Path | None = None, _internal_call: bool = False) -> None:
         """The model and its tokenizer, without the pickled arguments that Trainer would add."""
         if self.processes.is_main:
             self.model.save_pretrained(output_dir or self.folder)
             self.processing_class.save_pretrained(output_dir or self.folder)
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        staged = checkpoints.staging_folder(self.folder)
-
-        def write() -> None:
+        def write(staged: Path) -> None:
             self._save_rng_state(str(staged))
             if self.processes.is_main:
                 self.save_model(str(staged))
@@ -294,17 +295,22 @@ class PackedTrainer(Trainer):
                     self.best.save(staged)
 
         self._collect_losses()
-        step, keep = self.state.global_step, self.args.save_total_limit
-        with checkpoints.writing(self.folder):
-            self.processes.on_main(lambda: checkpoints.clear_staging(self.folder))
-            self.processes.together(write)
-            self.processes.on_main(lambda: checkpoints.commit_checkpoint(self.folder, step, keep))
+        writing = self.checkpoints.writing(self.state.global_step, self.args.save_total_limit)
+        with ExitStack() as on_main:
+            staged = self.processes.on_main(lambda: on_main.enter_context(writing))
+            self.processes.together(lambda: write(staged))
+            self.processes.on_main(on_main.close)
+
+    def _load_scaler(self, checkpoint: str | None) -> None:
+        """A run that began in fp16 may go on where nothing is scaled."""
+        if self.accelerator.scaler is not None:
+            super()._load_scaler(checkpoint)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         """Strictly: Trainer's own loading passes over weights that it does not find."""
         checkpoint = Path(resume_from_checkpoint)
         self.model.load_state_dict(type(self.model).from_pretrained(checkpoint).state_dict())
         self.pace.progress = Progress(**json.loads((checkpoint / "progress.json").read_text()))
-        self._first_step = self._logged_step = int(checkpoint.name.partition("-")[2])
+        self._first_step = self._logged_step = step_of(checkpoint)
         if self.best:
             self.best.load(checkpoint)

@@ -11,18 +11,9 @@ from bert_hf.arguments import EvaluateArguments, PredictArguments
 from bert_hf.commands.evaluate import evaluate
 from bert_hf.commands.predict import predict
 from bert_hf.errors import InputError
-from tests.support import FILLER, classify_tiny, pretrain_tiny, weights
+from tests.support import FILLER, answers, classify_tiny, pretrain_tiny, weights, write_rows
 
 LEARN = {"max_steps": 150, "learning_rate": 3e-3}
-
-
-def table(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
-
-
-def answers(folder, *texts):
-    return predict(PredictArguments(model_name_or_path=str(folder), text=list(texts), use_cpu=True))
 
 
 def sentence(seed, *words):
@@ -48,19 +39,20 @@ def test_the_saved_labels_serve_a_test_file_and_a_new_label_is_named(trained, tm
     rows = [{"text": "a splendid film", "label": "good"}, {"text": "=dreadful", "label": "good"}]
     flags = {"model_name_or_path": str(trained[0]), "output_dir": str(tmp_path)}
     assert (
-        evaluate(EvaluateArguments(**flags, test_file=[str(table(tmp_path / "a.jsonl", rows))]))["test_accuracy"] == 0.5
+        evaluate(EvaluateArguments(**flags, test_file=[str(write_rows(tmp_path / "a.jsonl", rows))]))["test_accuracy"]
+        == 0.5
     )
     [mistake] = csv.DictReader((tmp_path / "mistakes.csv").read_text().splitlines())
     assert [mistake[name] for name in ("row", "label", "prediction", "text")] == ["2", "good", "bad", "'=dreadful"]
     with pytest.raises(InputError, match="row 3: the label 'fair' is new"):
-        file = table(tmp_path / "b.jsonl", [*rows, {"text": "a film", "label": "fair"}])
+        file = write_rows(tmp_path / "b.jsonl", [*rows, {"text": "a film", "label": "fair"}])
         evaluate(EvaluateArguments(**flags, test_file=[str(file)]))
 
 
 def test_the_columns_of_training_are_known_again_in_any_case(tmp_path, encoder):
     rows = [{"frase": sentence(n), "voto": n % 2, "label": n % 3} for n in range(20)]
     names = {"text_column_names": ["frase"], "label_column_name": "voto"}
-    classify_tiny(encoder, table(tmp_path / "rows.jsonl", rows), tmp_path / "out", **names)
+    classify_tiny(encoder, write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "out", **names)
     model, file = {"model_name_or_path": str(tmp_path / "out")}, tmp_path / "new.csv"
     file.write_text("Frase,Voto,label\na film,0,7\nthe story,1,8\n")
     assert evaluate(EvaluateArguments(**model, test_file=[str(file)]))["test_samples"] == 2
@@ -72,7 +64,7 @@ def test_the_columns_of_training_are_known_again_in_any_case(tmp_path, encoder):
 def test_predict_keeps_rows_columns_and_order(trained, tmp_path):
     texts = [f"{'the film ' * (n * 7 % 11)}{'splendid' if n % 3 else 'dreadful'}" for n in range(11)]
     rows = [{"id": f"00{n}", "score": n, "text": text} for n, text in enumerate([*texts[:5], "", *texts[5:]])]
-    files = {"input_file": str(table(tmp_path / "in.jsonl", rows)), "output_file": str(tmp_path / "out.jsonl")}
+    files = {"input_file": str(write_rows(tmp_path / "in.jsonl", rows)), "output_file": str(tmp_path / "out.jsonl")}
     predict(PredictArguments(model_name_or_path=str(trained[0]), **files))
     written = list(map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines()))
     assert [{name: row[name] for name in rows[0]} for row in written] == rows
@@ -90,7 +82,7 @@ def test_a_plain_pipeline_answers_as_predict_at_any_length(tmp_path, corpus, rec
     rows = [
         {"sentence1": sentence(n), **({"sentence2": sentence(-n)} if pairs else {}), "label": n % 2} for n in range(20)
     ]
-    classify_tiny(tmp_path / "encoder", table(tmp_path / "rows.jsonl", rows), tmp_path / "out")
+    classify_tiny(tmp_path / "encoder", write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "out")
     classifier = transformers.pipeline("text-classification", str(tmp_path / "out"), device="cpu")
     assert classifier.model.config.max_seq_length == 32
 
@@ -123,7 +115,7 @@ def test_several_labels_a_text(tmp_path, encoder):
     chosen = [[word for bit, word in enumerate(["splendid", "dreadful"]) if n >> bit & 1] for n in range(120)]
     rows = [{"text": sentence(n, *words), "labels": words} for n, words in enumerate(chosen)]
     options = LEARN | {"max_steps": 300, "class_weights": "balanced"}
-    results = classify_tiny(encoder, table(tmp_path / "rows.jsonl", rows), tmp_path / "out", **options)
+    results = classify_tiny(encoder, write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "out", **options)
     assert results["eval_micro_f1"] > 0.9 > results["eval_baseline_micro_f1"]
     found = answers(tmp_path / "out", rows[3]["text"], rows[0]["text"])
     assert [row["prediction"] for row in found] == [["dreadful", "splendid"], []]
@@ -131,14 +123,14 @@ def test_several_labels_a_text(tmp_path, encoder):
 
 def test_regression_answers_on_the_targets_own_scale(tmp_path, encoder):
     rows = [{"text": sentence(n, "splendid" if n % 2 else "dreadful"), "label": 5e5 + n % 2 * 1e5} for n in range(120)]
-    file = table(tmp_path / "rows.jsonl", rows)
+    file = write_rows(tmp_path / "rows.jsonl", rows)
     results = classify_tiny(encoder, file, tmp_path / "out", problem_type="regression", **LEARN)
     assert results["eval_pearson"] > 0.95 and results["eval_rmse"] < 0.4 * results["eval_baseline_rmse"]
     assert answers(tmp_path / "out", rows[1]["text"])[0]["prediction"] == pytest.approx(6e5, abs=2e4)
 
 
 def test_class_weights_shift_the_answer(tmp_path, encoder):
-    file = table(tmp_path / "rows.jsonl", [{"text": "the film", "label": "ab"[n % 4 == 0]} for n in range(16)])
+    file = write_rows(tmp_path / "rows.jsonl", [{"text": "the film", "label": "ab"[n % 4 == 0]} for n in range(16)])
     options = {"per_device_train_batch_size": 16, "max_steps": 60, "learning_rate": 1e-2, "freeze_encoder": True}
     for weights_flag, label, chance in (("b=9", "b", 0.75), (None, "a", 0.75)):
         classify_tiny(encoder, file, tmp_path / label, class_weights=weights_flag, **options)
@@ -151,7 +143,7 @@ def test_class_weights_shift_the_answer(tmp_path, encoder):
 
 
 def test_adapting_reads_the_training_split_alone(tmp_path, encoder, reviews):
-    other = table(tmp_path / "other.jsonl", [{"text": "music", "label": label} for label in ("good", "bad")])
+    other = write_rows(tmp_path / "other.jsonl", [{"text": "music", "label": label} for label in ("good", "bad")])
     classify_tiny(encoder, reviews, tmp_path / "a", adapt_epochs=1, validation_file=[reviews], freeze_encoder=True)
     classify_tiny(
         encoder, reviews, tmp_path / "b", adapt_epochs=1, validation_file=[str(other)], test_file=[str(other)]
@@ -164,7 +156,7 @@ def test_adapting_reads_the_training_split_alone(tmp_path, encoder, reviews):
 
 def test_any_other_encoder_trains_under_the_same_head(tmp_path, encoder, reviews):
     shape = {"hidden_size": 32, "embedding_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = transformers.ElectraConfig(vocab_size=90, intermediate_size=32, max_position_embeddings=40, **shape)
+    config = transformers.ElectraConfig(vocab_size=350, intermediate_size=32, max_position_embeddings=40, **shape)
     torch.manual_seed(0)
     transformers.ElectraModel(config).save_pretrained(tmp_path / "electra")
     transformers.AutoTokenizer.from_pretrained(encoder).save_pretrained(tmp_path / "electra")

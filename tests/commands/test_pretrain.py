@@ -46,6 +46,7 @@ def test_both_objectives_are_learned(tmp_path):
     lines = ["ask " * 6 + "\n" + ("yes " if n % 10 else "no ") * 6 for n in range(1000)]
     (tmp_path / "text.txt").write_text("\n\n".join(lines))
     options = {"objective": "mlm+nsp", "max_steps": 250, "per_device_train_batch_size": 32, "learning_rate": 5e-3}
+    options["validation_file"] = [str(tmp_path / "text.txt")]  # it has two distinct documents, so none to hold out
     results = pretrain_tiny(tmp_path / "text.txt", tmp_path / "out", **options)
     assert results["eval_unigram_loss"] == pytest.approx(1.2, abs=0.35)
     assert results["eval_mlm_loss"] < 0.4 and results["eval_nsp_accuracy"] > 0.8
@@ -80,8 +81,8 @@ def test_a_recipe_file_sets_defaults_that_flags_override(tmp_path, corpus):
     recipe = tmp_path / "mine.yaml"
     recipe.write_text("learning_rate: 1e-3\nweight_decay: 0.5\nsave_strategy: no\nconfig_overrides: {use_bias: true}\n")
     pretrain_tiny(corpus, tmp_path / "out", recipe=str(recipe), weight_decay=0.25)
-    identity = json.loads((tmp_path / "out" / "run.json").read_text())["identity"]
-    assert [identity[name] for name in ("learning_rate", "weight_decay", "config.use_bias")] == [1e-3, 0.25, True]
+    choices = json.loads((tmp_path / "out" / "run.json").read_text())["choices"]
+    assert [choices[name] for name in ("learning_rate", "weight_decay", "config.use_bias")] == [1e-3, 0.25, True]
 
 
 @pytest.mark.parametrize(

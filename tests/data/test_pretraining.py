@@ -10,17 +10,16 @@ from bert_hf.commands.pretrain import choose_tokenizer
 from bert_hf.commands.pretraining_data import PretrainingData, Texts
 from bert_hf.data.ragged import IGNORED
 from bert_hf.errors import InputError
-from tests.support import finish, start
+from bert_hf.runs.choices import Choices
+from tests.support import CASES, finish, start
 
 
 def prepare(path, length=32, seed=0, **flags):
-    flags = {
-        "vocab_size": 290 if flags.get("tokenizer_type") == "bpe" else 70,
-        "validation_split_percentage": 0,
-        **flags,
-    }
-    arguments = PretrainArguments(train_file=[str(path)], **flags)
-    texts = Texts(arguments, 0)
+    usual = {"tokenizer_type": "wordpiece", "validation_split_percentage": 0}
+    usual["vocab_size"] = 70 if flags.get("tokenizer_type", "wordpiece") == "wordpiece" else 290
+    arguments = PretrainArguments(train_file=[str(path)], **usual | flags)
+    texts = Texts(arguments)
+    texts.split(arguments.validation_split_percentage, 0, Choices())
     tokenizer = choose_tokenizer(arguments, texts, "tiny", 0)
     return tokenizer, PretrainingData(arguments, texts, tokenizer, length, seed)
 
@@ -120,7 +119,7 @@ def test_long_lines_are_split_and_lose_nothing(tmp_path, objective):
         assert tokenizer.decode([token for row in rows for token in row[1:-1]]) == f"{text} w1 w2"
 
 
-@pytest.mark.parametrize("kind", ["wordpiece", "bpe"])
+@pytest.mark.parametrize("kind", ["wordpiece", "bpe", "lossless"])
 def test_reading_a_line_in_parts_changes_no_token(corpus, kind, monkeypatch):
     whole = everything(prepare(corpus, tokenizer_type=kind, whole_word_mask=True)[1].training)
     monkeypatch.setattr("bert_hf.data.cache._VERSION", 0)
@@ -154,19 +153,40 @@ def test_the_tokenizer_never_sees_held_out_text(tmp_path):
 
 
 def test_a_large_corpus_is_sampled_for_the_tokenizer(tmp_path, monkeypatch):
-    monkeypatch.setattr("bert_hf.data.tokenizer.SAMPLE_BYTES", 10)
+    monkeypatch.setattr("bert_hf.data.tokenizer_training.SAMPLE_BYTES", 10)
     letters = "абвгдежзиклмнопрстуф"
-    vocabulary = prepare(write(tmp_path, "\n".join(letters)))[0].get_vocab()
+    vocabulary = prepare(write(tmp_path, "\n".join(letters)), tokenizer_type="lossless")[0].get_vocab()
     assert sum(letter in vocabulary for letter in letters) == 5
 
 
 def test_training_the_tokenizer_twice_gives_the_same_file(tmp_path):
     script = (
         "import hashlib; from tests.data.test_pretraining import prepare\n"
-        "for kind, size in (('wordpiece', 600), ('bpe', 600)):\n"
+        "for kind, size in (('wordpiece', 600), ('bpe', 600), ('lossless', 600)):\n"
         "    tokenizer = prepare('bert_hf/sample/film_talk.txt', tokenizer_type=kind, vocab_size=size)[0]\n"
         "    print('hash', hashlib.sha1(tokenizer.backend_tokenizer.to_str().encode()).hexdigest())"
     )
     runs = [start("-c", script, HF_DATASETS_CACHE=str(tmp_path / name)) for name in "ab"]
     first, second = ([line for line in finish(run).splitlines() if line.startswith("hash")] for run in runs)
-    assert len(first) == 2 and first == second
+    assert len(first) == 3 and first == second
+
+
+@pytest.mark.parametrize("kind", ["wordpiece", "bpe", "lossless"])
+def test_the_lines_of_a_document_fill_a_sample(kind):
+    flags = {"tokenizer_type": kind, "vocab_size": 400, "lowercase": False, "join_lines": True}
+    tokenizer, data = prepare(CASES / "wrapped_book.txt", 64, **flags)
+    paragraphs = [" ".join(text.split()) for text in (CASES / "wrapped_book.txt").read_text().split("\n\n")]
+    ids = [tokenizer.encode(paragraph, add_special_tokens=False) for paragraph in paragraphs]
+    expected = [tokens[start : start + 62] for tokens in ids for start in range(0, len(tokens), 62)]
+    assert [row[1:-1] for row in unmasked(everything(data.training))] == expected
+    assert data.training.lengths.mean() > 40
+
+
+def test_joined_lines_never_cross_into_held_out_text(tmp_path):
+    path = write(tmp_path, "first\n\n" + "\n".join(f"line {n}" for n in range(200)))
+    tokenizer, data = prepare(path, 64, join_lines=True, validation_split_percentage=10, tokenizer_type="lossless")
+    trained, held = (
+        tokenizer.decode([token for row in unmasked(everything(side)) for token in row[1:-1]])
+        for side in (data.training, data.validation)
+    )
+    assert trained.endswith("line 179") and held == " ".join(f"line {n}" for n in range(180, 200))

@@ -61,6 +61,7 @@ JSON_LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in
 
 
 SAME_AS_CLEAN = {
+    "wide.csv": CLEAN.encode("utf-16"),
     "comma.csv": CLEAN,
     "semicolon.csv": delimited(delimiter=";"),
     "tab.csv": delimited(delimiter="\t"),
@@ -105,7 +106,6 @@ def test_reads_as_the_clean_file(save, name):
 
 
 REFUSED = {
-    "wide.csv": (CLEAN.encode("utf-16"), r"line 1: .*--encoding.*utf-16"),
     "late.csv": (b"text,label\n" + b"fine,a\n" * 200_000 + b"caf\xe9,b\n", "line 200002: .*--encoding"),
     "windows.csv": ("text,label\nfine,a\ncafé,b\n".encode("cp1252"), r"line 3: .*--encoding"),
     "no header.csv": (delimited(header=None), r"row 1: .*no header.*--column_names"),
@@ -158,7 +158,7 @@ def test_a_lone_first_word_is_not_taken_for_a_header(save):
 
 def test_flags_mend_what_was_refused(save):
     assert labelled(save("a.csv", REFUSED["windows.csv"][0], encoding="cp1252")) == [("fine", "a"), ("café", "b")]
-    assert labelled(save("wide.csv", REFUSED["wide.csv"][0], encoding="utf-16")) == ROWS
+    assert labelled(save("wide.csv", CLEAN.encode("utf-16-le"), encoding="utf-16-le")) == ROWS
     with pytest.raises(InputError, match="narrow.csv: this is not utf-16 text"):
         read_examples(save("narrow.csv", CLEAN, encoding="utf-16"))
     assert labelled(save("b.csv", delimited(header=None), column_names=("text", "label"))) == ROWS
@@ -283,10 +283,6 @@ def test_cornell(save, tmp_path, encoding):
     save("cornell/movie_conversations.txt", talks)
     save("cornell/chameleons.pdf", bytes(100))
     source = source_of(tmp_path / "cornell")
-    if encoding != "iso-8859-1":
-        with pytest.raises(InputError, match="line 1: this copy is not in .* pass --encoding utf-8"):
-            read_corpus(source)
-        source = source_of(tmp_path / "cornell", encoding="utf-8")
     expected = [("Café?", 0, False), ("Yes.", 0, True), ("No.", 0, False), (texts[4], 1, False), ("Yes.", 1, True)]
     assert documents(source) == expected
     assert read_corpus(source).skipped == {"empty utterances": 2, "pairs with an empty utterance": 2}
@@ -420,9 +416,7 @@ def test_notes_with_a_picture(save, tmp_path):
     save("texts/paper.pdf", "%PDF-1.4\nplain enough")
     assert documents(source_of(tmp_path / "texts")) == [("fine", 0, False)]
     save("texts/wide", "Привет".encode("utf-16"))
-    with pytest.raises(InputError, match="wide, line 1: this is not utf-8"):
-        read_corpus(source_of(tmp_path / "texts"))
-    save("texts/wide", "fine")
+    assert documents(source_of(tmp_path / "texts")) == [("fine", 0, False), ("Привет", 1, False)]
     save("texts/zeroed.txt", bytes(100))
     with pytest.raises(InputError, match="zeroed.txt is a binary file"):
         read_corpus(source_of(tmp_path / "texts"))

@@ -34,7 +34,17 @@ def test_the_card_has_its_metadata_and_figures(card):
         "base_model": "google-bert/bert-base-uncased",
         "datasets": ["stanfordnlp/imdb"],
     }
-    for fact in ("`sentiment`", "19,600", "2e-05", "0.861", "(loss.png)", "`no`", "`007`", r"`a\|b`"):
+    for fact in (
+        "`sentiment`",
+        "19,600",
+        "2e-05",
+        "0.861",
+        "(loss.png)",
+        "transformers 5.17",
+        "`no`",
+        "`007`",
+        r"`a\|b`",
+    ):
         assert fact in written.text
     assert "confusion_matrix.png" not in written.text
 

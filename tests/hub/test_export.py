@@ -9,7 +9,7 @@ from transformers import AutoModel, AutoModelForTokenClassification, AutoTokeniz
 
 from bert_hf.arguments import ExportArguments
 from bert_hf.commands.export import export
-from bert_hf.errors import InputError
+from bert_hf.errors import InputError, WriteError
 from bert_hf.hub import stock as stock_export
 from bert_hf.hub.loading import load_model, load_trained
 from bert_hf.model import BertHFForPreTraining, BertHFForSequenceClassification, BertHFModel
@@ -98,7 +98,7 @@ def test_only_an_earlier_export_is_replaced_and_only_when_asked(saved, tmp_path)
             run_export(source, used, overwrite=True)
     with pytest.raises(InputError, match="holds a BertForPreTraining"):
         run_export(folder, folder, overwrite=True)
-    with pytest.raises(InputError, match="Cannot write"):
+    with pytest.raises(WriteError, match="Cannot write"):
         run_export(source, source / "README.md", overwrite=True)
     assert (contents(source), contents(folder)) == before
 

@@ -13,7 +13,8 @@ from tests.hub.loopback_hub import READ_TOKEN, WRITE_TOKEN, Repo
 
 MODEL_FILES = {
     "README.md", "loss.png", "config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json",
-    "attention.py", "configuration_bert_hf.py", "kernels.py", "layers.py", "modeling_bert_hf.py", "truncation.py",
+    "attention.py", "backbone.py", "padding.py", "configuration_bert_hf.py", "kernels.py", "layers.py",
+    "modeling_bert_hf.py", "truncation.py",
 }  # fmt: skip
 
 

@@ -53,6 +53,9 @@ def test_a_killed_run_resumes_to_where_it_would_have_ended(expected, capsys, nam
     logged_before = json.loads(Path(name, "checkpoint-30", "trainer_state.json").read_text())["log_history"]
     results = printed(capsys, *expected[name]["command"].split(), "--output_dir", name)
     wanted = untimed(expected[name]["results"])
+    if "eval_classes_absent" in results:  # format 1 left a class with no held-out row out of F1
+        wanted["eval_f1_of_present"] = wanted.pop("eval_f1")
+        del wanted["eval_baseline_f1"]
     assert {key: results[key] for key in wanted} == pytest.approx(wanted, rel=2e-3)
     # The log holds speeds, which a run that had started again would not repeat.
     logged = json.loads(Path(name, "trainer_state.json").read_text())["log_history"]

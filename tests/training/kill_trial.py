@@ -47,7 +47,7 @@ def trial(root, kills, seed):
             seconds[job] = took
             continue
         done += 1
-        in_saves += any(folder.rglob(".partial"))
+        in_saves += any(folder.rglob(".partial*"))
         run(job, folder)
         assert (folder / "model.safetensors").read_bytes() == (root / job / "model.safetensors").read_bytes(), folder
     return {"kills": done, "during a save": in_saves}

@@ -8,7 +8,8 @@ def test_classes():
     labels = np.array([0, 0, 0, 1, 1, 2])
     found = score(np.eye(4)[[0, 0, 1, 1, 1, 0]], labels, "single_label_classification", np.array([1, 1, 0]))
     assert found == pytest.approx(
-        {"accuracy": 4 / 6, "f1": (2 / 3 + 4 / 5 + 0) / 3, "baseline_accuracy": 2 / 6, "baseline_f1": 0.5 / 3}
+        {"accuracy": 4 / 6, "f1": (2 / 3 + 4 / 5 + 0 + 0) / 4, "baseline_accuracy": 2 / 6, "baseline_f1": 0.5 / 4}
+        | {"classes_absent": 1, "f1_of_present": (2 / 3 + 4 / 5 + 0) / 3}
     )
 
 

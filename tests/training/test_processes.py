@@ -19,7 +19,7 @@ def flags(**options):
 
 
 def pretraining(corpus, folder, **options):
-    usual = {"train_file": corpus, "output_dir": folder, "config_overrides": TINY, "vocab_size": 90, "bf16": False}
+    usual = {"train_file": corpus, "output_dir": folder, "config_overrides": TINY, "vocab_size": 350, "bf16": False}
     return ["run_pretrain.py", *flags(**usual | {"max_seq_length": 32} | options)]
 
 
@@ -39,7 +39,7 @@ def test_pretraining_on_two_ranks_equals_one(tmp_path, corpus, objective):
     words = pretraining(corpus, tmp_path / "two", **options, **split)
     output = finish(start(*words, ranks=2, HF_DATASETS_CACHE=str(tmp_path / "cache")))
     assert output.count("Training the tokenizer") == 1 and "processes 2" in output
-    assert len(list((tmp_path / "cache").rglob("prepared/*.arrow"))) == 1
+    assert len(list((tmp_path / "cache").rglob("prepared*/*.arrow"))) == 2  # the lines' hashes and their tokens
     pretrain_tiny(corpus, tmp_path / "one", **options)
     assert_same_run(tmp_path / "one", tmp_path / "two")
 

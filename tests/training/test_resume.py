@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from bert_hf.errors import InputError, RunStopped
-from bert_hf.training.folder import RunFolder
+from bert_hf.runs.folder import RunFolder
 from bert_hf.training.gradients import Gradients
 from tests.support import TINY, assert_same_weights, classify_tiny, history, pretrain_tiny, weights
 from tests.training.kill_trial import trial
@@ -22,26 +22,6 @@ RUN = {
     "per_device_train_batch_size": 4,
     "gradient_accumulation_steps": 2,
 }
-
-
-@pytest.fixture
-def at_batch(monkeypatch):
-    """Calls `action(gradients)` before the nth batch from now. Returns the list of the batches seen."""
-    add = Gradients.add
-
-    def arrange(number, action=lambda _: os.kill(os.getpid(), signal.SIGTERM)):
-        seen = []
-
-        def counting(self, batch):
-            seen.append(batch)
-            if len(seen) == number:
-                action(self)
-            return add(self, batch)
-
-        monkeypatch.setattr(Gradients, "add", counting)
-        return seen
-
-    return arrange
 
 
 @pytest.fixture(scope="module")
@@ -121,7 +101,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(tmp_path, corpus, whole, at_batch
     at_batch(11, lambda _: monkeypatch.setattr(torch, "save", lambda value, _: save(value, "/dev/full")))
     with pytest.raises(RunStopped, match="Is the disk full"):
         pretrain_tiny(corpus, tmp_path, **RUN, save_steps=4, save_total_limit=1)
-    assert checkpoints(tmp_path) == ["checkpoint-4"] and not (tmp_path / ".partial").exists()
+    assert checkpoints(tmp_path) == ["checkpoint-4"] and not list(tmp_path.glob(".partial*"))
     monkeypatch.undo()
     pretrain_tiny(corpus, tmp_path, **RUN)
     assert_same_weights(tmp_path, whole)
@@ -136,7 +116,7 @@ def test_another_run_in_a_used_folder_is_refused_by_name(tmp_path, corpus, at_ba
         file.write("\none more line")
     changes = {
         "corpus was": {"train_file": [str(edited)]},
-        "tokenizer was": {"vocab_size": 80},
+        "vocab_size was 350, now 340": {"vocab_size": 340},
         "global batch was 8, now 4": {"gradient_accumulation_steps": 1},
         "learning_rate was": {"learning_rate": 0.5},
     }

@@ -9,13 +9,14 @@ from typing import Any, Protocol
 import pyarrow as pa
 import xxhash
 
-from bert_hf.data.reading.files import BLOCK_SIZE, format_suffix, reporting_read_errors
+from bert_hf.data.reading.files import format_suffix, reporting_read_errors
 from bert_hf.data.reading.finding import cornell_copies
 from bert_hf.data.reading.in_memory import loaded_shard
 from bert_hf.data.reading.shard import Shard
 from bert_hf.data.reading.source import Source
 from bert_hf.errors import WriteError
 from bert_hf.files.atomic import atomic_write, unfinished_writes
+from bert_hf.files.hashes import file_hash
 
 _VERSION = 5  # raise it whenever the same files would be read differently
 _ROWS, _DETAILS = "rows.arrow", "details.json"
@@ -53,7 +54,7 @@ def _details_if_whole(folder: Path) -> dict[str, Any] | None:
     """Checks the rows by their content: Arrow reads zeroed bytes, or a file cut between two batches, without a word."""
     try:
         details = json.loads((folder / _DETAILS).read_bytes())
-        return details if details.pop("rows_hash") == _file_hash(folder / _ROWS) else None
+        return details if details.pop("rows_hash") == file_hash(folder / _ROWS) else None
     except (OSError, ValueError, KeyError):
         return None
 
@@ -63,7 +64,7 @@ def _build(folder: Path, reader: Reader) -> dict[str, Any]:
         shutil.rmtree(leftover)
     with atomic_write(folder / _ROWS) as path:
         details = {"fingerprint": _write(reader, path), **reader.details()}
-        rows_hash = _file_hash(path)
+        rows_hash = file_hash(path)
     with atomic_write(folder / _DETAILS) as path:
         path.write_text(json.dumps(details | {"rows_hash": rows_hash}))
     return details
@@ -73,24 +74,17 @@ def _key(source: Source, options: list[Any]) -> str:
     contents: list[Any] = []
     for origin in source.origins():
         if isinstance(origin, Path) and origin.is_file():
-            contents.append([format_suffix(origin), _file_hash(origin)])
+            with reporting_read_errors(origin):
+                contents.append([format_suffix(origin), file_hash(origin)])
         elif source.in_memory:
             contents.append(_rows_hash(loaded_shard(str(source), source.dataset(origin))))
         else:
             dataset = source.dataset(origin)
-            files = [_file_hash(Path(file["filename"])) for file in dataset.cache_files]
+            files = [file_hash(Path(file["filename"])) for file in dataset.cache_files]
             contents.append([repr(dataset.features), files or dataset._fingerprint])
     cornell_count = len(cornell_copies(source.paths()))
     settings = [_VERSION, options, source.encoding, source.column_names, source.found.skipped, cornell_count]
     return xxhash.xxh3_128_hexdigest(json.dumps([settings, contents]).encode())
-
-
-def _file_hash(path: Path) -> str:
-    digest = xxhash.xxh3_128()
-    with reporting_read_errors(path), path.open("rb") as file:
-        while block := file.read(BLOCK_SIZE):
-            digest.update(block)
-    return digest.hexdigest()
 
 
 def _rows_hash(shard: Shard) -> str:

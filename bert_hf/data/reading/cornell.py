@@ -12,7 +12,6 @@ from bert_hf.errors import InputError
 
 SEPARATOR = " +++$+++"
 _PUBLISHED_ENCODING = "iso-8859-1"
-_GARBLED_LETTER = re.compile("^ï»¿|[ÂÃ][\x80-\xbf]|â\x80")  # as the commonest letters of UTF-8 look in that encoding
 
 
 def cornell_rows(
@@ -36,9 +35,11 @@ def cornell_rows(
 
 
 def _records(path: Path, encoding: str | None, width: int) -> Iterator[tuple[int, list[str]]]:
-    lines = list(read_lines(path, encoding or _PUBLISHED_ENCODING))
-    if not encoding:
-        _refuse_garbled(path, lines)
+    try:
+        lines = list(read_lines(path, encoding))
+    except InputError:
+        # The published encoding comes second, since it would also accept a copy saved as UTF-8, and garble it.
+        lines = list(read_lines(path, encoding or _PUBLISHED_ENCODING))
     for number, line in enumerate(lines, 1):
         fields = [field.strip() for field in line.split(SEPARATOR, width - 1)]
         if len(fields) == width:
@@ -48,14 +49,3 @@ def _records(path: Path, encoding: str | None, width: int) -> Iterator[tuple[int
                 f"{path}, line {number}: expected {width} fields separated by{SEPARATOR}, found {len(fields)}. "
                 "Mend the line, or fetch the corpus again."
             )
-
-
-def _refuse_garbled(path: Path, lines: list[str]) -> None:
-    """Any bytes are valid in the published encoding, so a copy in another would be misread without an error."""
-    accented = {number: line for number, line in enumerate(lines, 1) if not line.isascii()}
-    garbled = [number for number, line in accented.items() if _GARBLED_LETTER.search(line)]
-    if len(garbled) > len(accented) / 2:
-        raise InputError(
-            f"{path}, line {garbled[0]}: this copy is not in the corpus's published encoding, {_PUBLISHED_ENCODING}. "
-            "If it was saved again as UTF-8, pass --encoding utf-8."
-        )

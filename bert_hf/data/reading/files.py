@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import io
+import json
 import lzma
 import re
 import zlib
@@ -65,8 +66,9 @@ def _open_text(path: Path, encoding: str | None) -> Iterator[io.TextIOWrapper]:
     """Every line end is read as `\\n`. A byte that is no text becomes a surrogate, by which its line is found."""
     decompress = COMPRESSIONS.get(path.suffix.lower())
     with reporting_read_errors(path), path.open("rb") as file:
-        stream = decompress(file, "rb") if decompress else file
-        with io.TextIOWrapper(stream, encoding or "utf-8", errors="surrogateescape") as text:
+        stream = io.BufferedReader(decompress(file, "rb")) if decompress else file
+        declared = json.detect_encoding(stream.peek(3)[:3])  # given three bytes, it reads only a byte-order mark
+        with io.TextIOWrapper(stream, encoding or declared, errors="surrogateescape") as text:
             try:
                 yield text
             except UnicodeError as error:  # UTF-16 and its like have faults that no surrogate stands for
@@ -89,9 +91,6 @@ def first_lines(path: Path, encoding: str | None) -> list[str]:
 
 def is_binary(path: Path, encoding: str | None) -> bool:
     start = _start(path, encoding)
-    # Text in the wrong encoding may be as full of zeros as a picture, but it must be reported and not passed over.
-    if start.startswith(("\udcff\udcfe", "\udcfe\udcff")):
-        return False
     # A PDF may begin with pages of plain characters.
     return start.startswith("%PDF-") or len(_CONTROL_CHARACTER.findall(start)) > 2 + len(start) / 50
 
@@ -119,7 +118,7 @@ def text_blocks(path: Path, encoding: str | None) -> Iterator[str]:
 def _wrong_encoding(place: str, encoding: str | None) -> InputError:
     return InputError(
         f"{place}: this is not {encoding or 'utf-8'} text. Save the file as UTF-8, or name its encoding with "
-        '--encoding: Excel on Western Windows saves CSV as cp1252, and "Unicode text" as utf-16.'
+        "--encoding: Excel on Western Windows saves CSV as cp1252."
     )
 
 

@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from bert_hf.commands.run import Run
 from bert_hf.data.batches import SampleSource, StepSampler
 from bert_hf.errors import InputError
 from bert_hf.model import BertHFConfig
+from bert_hf.runs.identity import SHAPE_THE_WEIGHTS
+from bert_hf.runs.run import Run
 from bert_hf.training import defaults
 from bert_hf.training.best import KeepBest
+from bert_hf.training.checkpoints import Checkpoints
 from bert_hf.training.device import rough_flops
 from bert_hf.training.gradients import Loss
 from bert_hf.training.inference import Inference, packed
@@ -27,11 +29,6 @@ from bert_hf.training.trainer import FastPath, PackedTrainer
 logger = logging.getLogger(__name__)
 
 _ENDLESS = 10**9  # steps, for a run that only the clock ends
-_SHAPE_THE_WEIGHTS = [
-    "learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "max_steps", "optim_args",
-    "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm", "label_smoothing_factor", "seed",
-    "data_seed", "train_sampling_strategy", "dataloader_drop_last",
-]  # fmt: skip
 
 
 @dataclass
@@ -51,7 +48,13 @@ class Stage:
     by_itself: set[str] = field(init=False)
 
     def __post_init__(self) -> None:
-        run, options = self.run, dict(self.training)
+        run, prefix = self.run, "" if self.folder == self.run.path else "adaptation's "
+        earlier = run.choices.values
+        options = self.training | {
+            name: earlier[prefix + name] for name in SHAPE_THE_WEIGHTS if prefix + name in earlier
+        }
+        self.usual_batch = earlier.get(f"{prefix}global batch", self.usual_batch)
+        self.muon = earlier.get(f"{prefix}muon", self.muon)
         self.sampler = self._sampler(options)
         epochs = options.pop("num_train_epochs", None)
         if options.get("max_steps", -1) <= 0:
@@ -86,6 +89,10 @@ class Stage:
         if self.args.n_gpu > 1:
             logger.info("Using one of %d GPUs. `accelerate launch --multi_gpu` uses them all.", self.args.n_gpu)
             self.args._n_gpu = 1  # or Trainer would scale the batch for DataParallel
+        settings = {name: getattr(self.args, name) for name in SHAPE_THE_WEIGHTS if name != "optim" or name in options}
+        settings |= {"global batch": self.sampler.global_batch, "muon": self.muon}
+        settings |= {"load_best_model_at_end": self.best is not None}
+        run.choices.values |= {prefix + name: value for name, value in settings.items()}
 
     def _sampler(self, options: dict[str, Any]) -> StepSampler:
         run, ranks = self.run, self.run.processes.count
@@ -112,7 +119,9 @@ class Stage:
         metric = (options.get("metric_for_best_model") or "loss").removeprefix("eval_")
         if self.metrics and metric not in self.metrics:
             raise InputError(f"--metric_for_best_model must be one of: {', '.join(self.metrics)}.")
-        greater = options.get("greater_is_better", not metric.endswith(("loss", "rmse", "mae", "perplexity")))
+        if options.get("metric_for_best_model") and options.get("greater_is_better") is None:
+            options["greater_is_better"] = not metric.endswith(("loss", "rmse", "mae", "perplexity"))
+        greater = bool(options.get("greater_is_better"))
         return KeepBest(metric, greater) if options.pop("load_best_model_at_end", False) and self.metrics else None
 
     def _settle_intervals(self, options: dict[str, Any]) -> None:
@@ -136,14 +145,6 @@ class Stage:
             self.by_itself.discard("eval")
 
     @property
-    def identity(self) -> dict[str, Any]:
-        """The settings that a resume must not change."""
-        optimizer = self.args.optim if self.fast_path.optimizer == "trainer" else self.fast_path.optimizer
-        best = self.best and f"{'highest' if self.best.sign > 0 else 'lowest'} {self.best.metric}"
-        settings = {name: getattr(self.args, name) for name in _SHAPE_THE_WEIGHTS}
-        return {"global batch": self.sampler.global_batch, "optimizer": optimizer, "best model by": best, **settings}
-
-    @property
     def summary(self) -> dict[str, Any]:
         length = {"max_minutes": self.minutes} if self.minutes else {}
         if self.args.max_steps != _ENDLESS:
@@ -153,7 +154,7 @@ class Stage:
             "global_batch": self.sampler.global_batch,
             "accumulation": self.sampler.accumulation,
             "processes": self.sampler.ranks,
-            "optimizer": getattr(self.identity["optimizer"], "value", self.identity["optimizer"]),
+            "optimizer": self.args.optim.value if self.fast_path.optimizer == "trainer" else self.fast_path.optimizer,
             "learning_rate": self.args.learning_rate,
             "device": self.run.device.type,
             "precision": str(self.run.dtype).removeprefix("torch."),
@@ -186,5 +187,6 @@ class Stage:
             pace=Pace(self.run.processes, self.minutes, self.run.arguments.save_minutes or 10, self.by_itself),
             evaluator=evaluator if self.metrics else None,
             best=self.best,
+            checkpoints=Checkpoints(self.folder, self.run.start.run_id),
             sized_by_user="per_device_train_batch_size" in self.training,
         )

@@ -1,0 +1,1 @@
+"""Models into and out of other forms."""

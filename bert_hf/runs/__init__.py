@@ -1,0 +1,1 @@
+"""A run: its folder, what it was given, and what it chose."""

@@ -1,0 +1,45 @@
+"""Training changes state that belongs to the whole process. In a notebook, that process goes on afterwards."""
+
+import os
+import random
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.state import AcceleratorState, GradientState, PartialState
+from transformers.utils import logging as transformers_logging
+
+
+@contextmanager
+def process_left_as_found() -> Iterator[None]:
+    """Puts back the random generators, the environment, torch's switches and accelerate's choice of device."""
+    with ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        undo.enter_context(torch.random.fork_rng(devices=[]))
+        undo.callback(_restore, os.environ, dict(os.environ))
+        undo.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
+        cudnn = torch.backends.cudnn
+        for switches, name in ((cudnn, "deterministic"), (cudnn, "benchmark"), (torch.backends, "fp32_precision")):
+            undo.callback(setattr, switches, name, getattr(switches, name))
+        undo.callback(transformers_logging.set_verbosity, transformers_logging.get_verbosity())
+        # The bars of loading and saving weights would stand between the run's own lines.
+        undo.callback(transformers_logging.set_tqdm_hook, transformers_logging.set_tqdm_hook(_hidden_bar))
+        if int(os.environ.get("WORLD_SIZE", 1)) == 1:  # a launcher's processes stay joined for the next run
+            # accelerate remembers the first device that it was given, and has no public way to forget it.
+            for state in (PartialState, AcceleratorState, GradientState):
+                undo.callback(_restore, state._shared_state, dict(state._shared_state))
+                state._shared_state.clear()
+        yield
+
+
+def _restore(mapping: dict | os._Environ, earlier: dict) -> None:
+    for key in mapping.keys() - earlier.keys():
+        del mapping[key]
+    mapping.update(earlier)
+
+
+def _hidden_bar(bar: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+    return bar(*args, **kwargs | {"disable": True})
