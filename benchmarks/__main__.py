@@ -10,13 +10,14 @@ from typing import Any
 import torch
 import transformers
 
-from benchmarks import data_path, inputs, scale, steps, time_to_loss, whole_jobs
+from benchmarks import collators, data_path, inputs, scale, steps, time_to_loss, whole_jobs
 from benchmarks.jobs import ON_GPU
 
 _STEP_ROWS = ["cornell+cornell512+short", "full", "reviews"]  # rows joined by + warm up together on a GPU
 _PLAIN_PARTS = {
     "predict": whole_jobs.run_predict,
     "sentiment": whole_jobs.run_sentiment,
+    "collators": collators.run,
     "data": data_path.run,
     "scale": scale.run,
 }

@@ -7,11 +7,10 @@ from itertools import islice
 from typing import Any
 
 from benchmarks import inputs
-from bert_hf.data.batches import PackedData, StepSampler
-from bert_hf.data.packing import Packer
-from bert_hf.data.reading import Source, read_corpus
+from bert_hf.data.batches import Batches, StepSampler
 from bert_hf.data.segments import Segments
 from bert_hf.data.tokenizer import text_backend
+from bert_hf.files.reading import Source, read_corpus
 
 
 def _seconds(work: Any) -> float:
@@ -21,9 +20,9 @@ def _seconds(work: Any) -> float:
 
 
 def _collator(flags: dict[str, Any], batch: int) -> dict[str, float]:
-    tokenizer, data = inputs.pretraining_data(flags)
-    packed = PackedData(data.training, Packer(tokenizer.pad_token_id, data.training.longest, True, data.probability))
-    requests, tokens = list(islice(StepSampler(len(packed), batch, 1, 0, 1, 0), 300)), []
+    _, data = inputs.pretraining_data(flags)
+    packed = Batches(data.training, data.collator, "gpu")
+    requests, tokens = list(islice(StepSampler(samples=len(packed), global_batch=batch), 300)), []
     seconds = _seconds(lambda: tokens.extend(packed.__getitems__(request)["lengths"].sum() for request in requests))
     return {"tokens_per_second": float(sum(tokens) / seconds)}
 
@@ -34,13 +33,13 @@ def run(paths: inputs.Paths) -> dict[str, Any]:
     collator = {f"Cornell, batch {batch}": _collator(cornell, batch) for batch in (32, 512)}
     collator["reviews, batch 128"] = _collator(reviews, 128)
 
-    encoder = text_backend(inputs.pretraining_data(reviews)[0])
+    backend = text_backend(inputs.pretraining_data(reviews)[0])
     corpus = read_corpus(Source(tuple(reviews["train_file"]))).dataset
     texts = corpus["text"][:]
     batches = [texts[start : start + 2000] for start in range(0, len(texts), 2000)]
     preparing = {
-        "bert-hf": {"seconds": _seconds(lambda: Segments(corpus, str(time.time()), encoder, 126, False))},
-        "encode_batch": {"seconds": _seconds(lambda: [len(encoder.encode_batch(batch)) for batch in batches])},
+        "bert-hf": {"seconds": _seconds(lambda: Segments(corpus, str(time.time()), backend, 126, False))},
+        "encode_batch": {"seconds": _seconds(lambda: [len(backend.encode_batch(batch)) for batch in batches])},
     }
 
     def command(*words: str) -> dict[str, float]:

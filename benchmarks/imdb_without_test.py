@@ -5,8 +5,8 @@ python -m benchmarks.imdb_without_test imdb/train.csv imdb/test.csv train_only.c
 
 import sys
 
-from bert_hf.data.reading import Source, open_table
-from bert_hf.data.writing import write_table
+from bert_hf.files.reading import Source, open_table
+from bert_hf.files.writing import write_table
 
 
 def main(train: str, test: str, output: str) -> None:

@@ -7,16 +7,17 @@ from typing import Any
 import transformers
 
 from bert_hf.arguments import ClassifyArguments, PretrainArguments
-from bert_hf.commands.labelled_data import LabelledData, encoder_for
-from bert_hf.commands.pretrain import choose_tokenizer
-from bert_hf.commands.pretraining_data import PretrainingData, Texts
+from bert_hf.convert.loading import load_tokenizer
+from bert_hf.data.classification import ClassifierTokenizer
 from bert_hf.data.labels import Labels
-from bert_hf.data.reading import Source, read_corpus
 from bert_hf.data.tokenizer import portable_copy
-from bert_hf.hub.loading import load_tokenizer
+from bert_hf.files.reading import Source, read_corpus
 from bert_hf.model import BertHFConfig
 from bert_hf.recipes import with_recipe
-from bert_hf.runs.choices import Choices
+from bert_hf.tasks.choices import Choices
+from bert_hf.tasks.classification.data import LabelledData
+from bert_hf.tasks.pretraining.data import PretrainingData, Texts
+from bert_hf.tasks.pretraining.start import choose_tokenizer
 
 SEED = 42
 
@@ -71,7 +72,7 @@ def pretraining_data(flags: dict[str, Any]) -> tuple[Any, PretrainingData]:
 def classification_data(flags: dict[str, Any]) -> tuple[Any, Any]:
     arguments = with_recipe(ClassifyArguments(**flags))
     tokenizer = load_tokenizer(str(arguments.model_name_or_path))
-    encoder = encoder_for(BertHFConfig(max_seq_length=arguments.max_seq_length), tokenizer)
+    config = BertHFConfig(max_seq_length=arguments.max_seq_length, sep_token_id=tokenizer.sep_token_id)
     data = LabelledData(arguments)
     data.split(arguments, Labels.fit(data.examples["train"]), SEED, Choices())
-    return tokenizer, data.training.samples(encoder)
+    return tokenizer, ClassifierTokenizer(tokenizer, config).split(data.training)

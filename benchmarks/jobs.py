@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from filelock import FileLock
 
-from bert_hf.training.device import keeping_freed_memory
+from bert_hf.devices import keeping_freed_memory
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ON_GPU = DEVICE.type == "cuda"

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import inputs
-from bert_hf.data.reading import Source, read_corpus
-from bert_hf.data.writing import write_table
+from bert_hf.files.reading import Source, read_corpus
+from bert_hf.files.writing import write_table
 
 
 def _watch(*words: object) -> dict[str, float]:

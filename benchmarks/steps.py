@@ -15,8 +15,9 @@ from benchmarks.stock import Setup
 from bert_hf.arguments import ClassifyArguments, PretrainArguments
 from bert_hf.commands.classify import classify
 from bert_hf.commands.pretrain import pretrain
-from bert_hf.training.defaults import flops_per_token
-from bert_hf.training.device import fast_dtype
+from bert_hf.data.collators import PackingCollator
+from bert_hf.devices import fast_dtype
+from bert_hf.training.fast.costs import flops_per_token
 
 _BLOCKS = 3 if ON_GPU else 1
 
@@ -115,7 +116,7 @@ def time_ours(row: dict[str, Any], changes: dict[str, Any]) -> None:
         lengths = np.concatenate([data.__getitems__(request)["lengths"] for request in requests])
         config = model.config
         attention = 12 * config.num_hidden_layers * config.hidden_size * (lengths**2).sum() / lengths.sum()
-        return {"tokens": int(lengths.sum()), "flops": flops_per_token(config, data.packer.target_share) + attention}
+        return {"tokens": int(lengths.sum()), "flops": flops_per_token(config, data.collator.target_share) + attention}
 
     transformers.trainer.DEFAULT_CALLBACKS.append(Stopwatch(warm, block, describe))
     training = {"per_device_train_batch_size": spec.batch} | changes.pop("training", {})
@@ -127,20 +128,23 @@ def time_stock(row: dict[str, Any], setup: dict[str, Any]) -> None:
     spec, chosen = Row(**row), Setup(**setup)
     if spec.classifies:
         (tokenizer, source), masking = inputs.classification_data(spec.flags), None
+        collator = PackingCollator(tokenizer)
         model = transformers.BertForSequenceClassification.from_pretrained(
             spec.flags["model_name_or_path"], attn_implementation=chosen.attention
         )
     else:
         tokenizer, data = inputs.pretraining_data(spec.flags)
-        source, masking = data.training, data.probability
-        model = stock.masked_model(chosen, tokenizer, spec.layers, 768, spec.dropout, data.has_pairs)
+        source, collator, masking = data.training, data.collator, data.collator.mlm_probability
+        model = stock.masked_model(chosen, tokenizer, spec.layers, 768, spec.dropout, collator.next_sentence)
 
     # Perfect length grouping: batches cut from the sorted samples, at even spaces, so that they stand for an epoch.
     block = spec.cycle if not chosen.tutorial else 4 if ON_GPU else 1  # every padded batch takes the same time
     warm, timed = block + 8 * bool(chosen.compile), _BLOCKS * block
     order = np.argsort(-source.lengths, kind="stable")
     middles = ((np.arange(spec.cycle) + 0.5) / spec.cycle * len(order)).astype(int)
-    samples = stock.features(source, np.concatenate([order[middle:][: spec.batch] for middle in middles]), chosen)
+    samples = stock.features(
+        source, collator, np.concatenate([order[middle:][: spec.batch] for middle in middles]), chosen
+    )
     batches = [samples[start : start + spec.batch] for start in range(0, len(samples), spec.batch)]
     stream = [sample for step in range(warm + timed + 1) for sample in batches[step % spec.cycle]]
     tokens = timed * sum(len(sample["input_ids"]) for sample in samples) / spec.cycle

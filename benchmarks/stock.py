@@ -8,11 +8,13 @@ import numpy as np
 import torch
 import transformers
 
+from benchmarks.inputs import SEED
 from benchmarks.jobs import DEVICE, ON_GPU, keep_freed_memory
-from bert_hf.data.batches import SampleSource
+from bert_hf.data.collators import PackingCollator
 from bert_hf.data.packing import round_up
 from bert_hf.data.ragged import IGNORED, starts_of
-from bert_hf.training.device import fast_dtype
+from bert_hf.data.rows import Rows
+from bert_hf.devices import fast_dtype
 
 
 @dataclass
@@ -29,9 +31,9 @@ class Setup:
         return self.tutorial or self.compile == "reduce-overhead"
 
 
-def features(source: SampleSource, indices: np.ndarray, setup: Setup) -> list[dict[str, Any]]:
+def features(source: Rows, collator: PackingCollator, indices: np.ndarray, setup: Setup) -> list[dict[str, Any]]:
     """The same samples that bert-hf trains on, unmasked, in memory, in the form that stock collators take."""
-    samples = source.draw(indices, epoch=0)
+    samples = collator.draw(source, indices, SEED, epoch=0)
     masked = samples.targets is not None
     ids = np.where(samples.targets == IGNORED, samples.input_ids, samples.targets) if masked else samples.input_ids
     rows = []
@@ -43,8 +45,10 @@ def features(source: SampleSource, indices: np.ndarray, setup: Setup) -> list[di
             special[first - 1] = 1
         if samples.first_lengths is not None and setup.family == "bert":
             row["token_type_ids"] = [0] * first + [1] * (length - first)
-        if samples.labels is not None and (not masked or setup.family == "bert"):  # ModernBERT is spared NSP
-            row["next_sentence_label" if masked else "labels"] = int(samples.labels[index])
+        if samples.labels is not None:
+            row["labels"] = int(samples.labels[index])
+        if samples.next_sentence_labels is not None and setup.family == "bert":  # ModernBERT is spared NSP
+            row["next_sentence_label"] = int(samples.next_sentence_labels[index])
         rows.append(row)
     return rows
 

@@ -15,11 +15,14 @@ from benchmarks.jobs import DEVICE, ON_GPU, clock, side_by_side, wait_for_turn
 from benchmarks.stock import Setup
 from bert_hf.arguments import PretrainArguments
 from bert_hf.commands.pretrain import pretrain
-from bert_hf.hub.loading import load_model
+from bert_hf.convert.loading import load_model
+from bert_hf.data.batches import Batches, layout_for
+from bert_hf.devices import fast_dtype
+from bert_hf.inference.runner import Runner
 from bert_hf.model import BertHFForPreTraining
-from bert_hf.training.defaults import PRETRAINING, SIZES
-from bert_hf.training.device import fast_dtype
-from bert_hf.training.inference import Inference
+from bert_hf.tasks.defaults import PRETRAINING, SIZES
+from bert_hf.training.evaluation import evaluate
+from bert_hf.training.objectives import MaskedTokenLoss
 
 _ATTENTION = "sdpa" if ON_GPU else "eager"
 # The set-up, its masking, its dropout, and the three rates to try
@@ -60,7 +63,7 @@ def train_stock(
     (setup, masking, dropout, _), (tokenizer, data) = BASELINES[name], inputs.pretraining_data(flags)
     transformers.set_seed(inputs.SEED)
     model = stock.masked_model(setup, tokenizer, *SIZES[flags["model_size"]][:2], dropout)
-    rows = stock.features(data.training, np.arange(len(data.training)), setup)
+    rows = stock.features(data.training, data.collator, np.arange(len(data.training)), setup)
     options = PRETRAINING | {"learning_rate": rate, "per_device_train_batch_size": batch, "max_steps": steps or 10**9}
     trainer = stock.trainer(
         setup, model, tokenizer, rows, 128, masking, train_sampling_strategy="group_by_length", **options
@@ -75,7 +78,8 @@ def train_stock(
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     scored = load_model(BertHFForPreTraining, folder, new_head=False).to(DEVICE)
-    metrics = Inference(scored, fast_dtype(DEVICE)).pretraining_metrics(data.validation, data.frequency_losses)
+    held_out = Batches(data.validation, data.collator.for_evaluation(), layout_for(scored))
+    metrics = evaluate(Runner(scored, fast_dtype(DEVICE)), held_out, MaskedTokenLoss(), with_predictions=False).metrics
     return {"loss": metrics["mlm_loss"], "seconds": seconds or 0, "steps": trainer.state.global_step, "rate": rate}
 
 

@@ -12,13 +12,13 @@ from benchmarks import inputs, stock
 from benchmarks.jobs import DEVICE, ON_GPU, Job, clock, keep_freed_memory, peak_gigabytes, side_by_side, wait_for_turn
 from bert_hf.arguments import ClassifyArguments, PredictArguments
 from bert_hf.commands.classify import classify
-from bert_hf.commands.configs import tokenizer_for
 from bert_hf.commands.predict import predict
-from bert_hf.data.reading import Source, open_table
-from bert_hf.data.writing import write_table
-from bert_hf.hub.loading import load_config, load_model, load_tokenizer
+from bert_hf.convert.loading import load_config, load_model, load_tokenizer
+from bert_hf.devices import fast_dtype
+from bert_hf.files.reading import Source, open_table
+from bert_hf.files.writing import write_table
 from bert_hf.model import BertHFForSequenceClassification
-from bert_hf.training.device import fast_dtype
+from bert_hf.tasks.configs import tokenizer_for_classifier
 
 _FAST_DTYPE = str(fast_dtype(DEVICE)).removeprefix("torch.")
 
@@ -68,7 +68,7 @@ def run_predict(paths: inputs.Paths) -> dict[str, Any]:
     fields = {"max_seq_length": 512, "sep_token_id": tokenizer.sep_token_id, "text_columns": ["review"]}
     problem = {"problem_type": "single_label_classification"}
     load_model(BertHFForSequenceClassification, base, **fields, **problem).save_pretrained(ours)
-    tokenizer_for(load_config(ours), tokenizer).save_pretrained(ours)
+    tokenizer_for_classifier(load_config(ours), tokenizer).save_pretrained(ours)
     file = _reviews(paths, "imdb/test.csv*", every)
     batch, workers = (128, 8) if ON_GPU else (4, 0)
     tables = {}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from bert_hf.errors import InputError
 
 if TYPE_CHECKING:
-    from bert_hf.data.reading import Source
+    from bert_hf.files.reading import Source
 
 ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
 
@@ -23,7 +23,7 @@ def _names_or_data(given: Any) -> Any:
         return [os.fspath(given)] if given else []
     if isinstance(given, Sequence) and all(isinstance(name, str | os.PathLike) for name in given):
         return [os.fspath(name) for name in given]
-    from bert_hf.data.reading import InMemory
+    from bert_hf.files.reading import InMemory
 
     return given if isinstance(given, InMemory) else InMemory(given)
 
@@ -49,7 +49,7 @@ class FileArguments:
 
     def source(self, files: Any) -> "Source":
         """`files` is a name or a Path, a list of them, a DataFrame, a Dataset or a DatasetDict."""
-        from bert_hf.data.reading import InMemory, Source
+        from bert_hf.files.reading import InMemory, Source
 
         files = _names_or_data(files)
         return Source(
@@ -182,7 +182,7 @@ class PredictArguments(InferenceArguments):
 
 @dataclass(kw_only=True)
 class EvaluateArguments(InferenceArguments):
-    """Score a saved classifier on labelled texts."""
+    """Score a classifier on labelled texts, or an encoder on plain ones."""
 
     test_file: list[str] | None = flag("The labelled texts.")
     test_split_name: str | None = flag("The split to score, if --test_file is a saved data set (default: test).")

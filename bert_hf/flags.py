@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import difflib
+import numbers
 import typing
 from collections.abc import Sequence
 from typing import Any, Literal, NoReturn
@@ -30,6 +31,23 @@ def _boolean(word: str) -> bool:
     return word.lower() in ("true", "yes", "1")
 
 
+def _value_type(field: dataclasses.Field) -> Any:
+    is_optional = type(None) in typing.get_args(field.type)
+    return typing.get_args(field.type)[0] if is_optional else field.type
+
+
+def check_value(field: dataclasses.Field, value: Any) -> None:
+    """For a keyword from Python, which no parser has seen."""
+    wanted = _value_type(field)
+    kinds = {bool: bool, int: numbers.Integral, float: numbers.Real, str: str}
+    if value is None or field.name == "label_column_name":  # a DataFrame's columns may be numbered
+        return
+    if typing.get_origin(wanted) is Literal and value not in typing.get_args(wanted):
+        raise InputError(f"{field.name} is one of {', '.join(map(repr, typing.get_args(wanted)))}, not {value!r}.")
+    if wanted in kinds and not isinstance(value, kinds[wanted]):
+        raise InputError(f"{field.name} takes a value of type {wanted.__name__}, not {value!r}.")
+
+
 def _own_parser(kind: type, program: str) -> _Parser:
     parser = _Parser(
         program,
@@ -43,8 +61,7 @@ def _own_parser(kind: type, program: str) -> _Parser:
         if field.name == "training":
             parser.epilog = _COMMON_TRAINER_FLAGS
             continue
-        is_optional = type(None) in typing.get_args(field.type)
-        value_type = typing.get_args(field.type)[0] if is_optional else field.type
+        value_type = _value_type(field)
         options: dict[str, Any] = {"type": value_type, "metavar": "N" if value_type in (int, float) else "X"}
         if value_type is bool:
             options = {"type": _boolean, "nargs": "?", "const": True, "metavar": "BOOL"}

@@ -62,7 +62,7 @@ def encoder(tmp_path_factory, corpus):
 @pytest.fixture
 def at_batch(monkeypatch):
     """Calls `action(gradients)` before the nth batch from now. Returns the list of the batches seen."""
-    from bert_hf.training.gradients import Gradients
+    from bert_hf.training.fast.gradients import Gradients
 
     add = Gradients.add
 

@@ -77,7 +77,7 @@ def tiny_model(kind, layout="modern", **changes):
 
 
 def random_samples(lengths, seed=0):
-    """Pairs with MLM targets and two-class labels."""
+    """Pairs with MLM targets and NSP labels."""
     import numpy as np
 
     from bert_hf.data.ragged import IGNORED, Samples
@@ -85,7 +85,7 @@ def random_samples(lengths, seed=0):
     rng, lengths = np.random.default_rng(seed), np.array(lengths)
     ids = rng.integers(5, 50, lengths.sum())
     targets = np.where(rng.random(len(ids)) < 0.3, rng.integers(5, 50, len(ids)), IGNORED)
-    return Samples(ids, lengths, (lengths + 1) // 2, targets, rng.integers(0, 2, len(lengths)))
+    return Samples(ids, lengths, (lengths + 1) // 2, targets, next_sentence_labels=rng.integers(0, 2, len(lengths)))
 
 
 def weights(folder):

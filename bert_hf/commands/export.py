@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from bert_hf.arguments import ExportArguments
+from bert_hf.convert.exporting import staged
+from bert_hf.convert.onnx import export_onnx
+from bert_hf.convert.stock import export_stock
 from bert_hf.errors import InputError
-from bert_hf.hub.exporting import staged
-from bert_hf.hub.onnx import export_onnx
-from bert_hf.hub.stock import export_stock
 
 _EXPORTERS = {"transformers": export_stock, "onnx": export_onnx}
 

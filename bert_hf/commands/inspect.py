@@ -5,13 +5,13 @@ from typing import Any
 
 from bert_hf.arguments import InspectArguments
 from bert_hf.data.labels import REGRESSION, Cell, LabelColumn, Labels, numbers, withheld_labels_error
-from bert_hf.data.reading import Source, open_table
-from bert_hf.data.reading.class_layouts import find_class_layout
-from bert_hf.data.reading.columns import NoLabelColumn, find_text_columns
-from bert_hf.data.reading.corpus import CorpusReader
-from bert_hf.data.reading.examples import ExampleReader
-from bert_hf.data.reading.tables import is_plain_text
 from bert_hf.errors import InputError
+from bert_hf.files.reading import Source, open_table
+from bert_hf.files.reading.class_layouts import find_class_layout
+from bert_hf.files.reading.columns import NoLabelColumn, find_text_columns
+from bert_hf.files.reading.corpus import CorpusReader
+from bert_hf.files.reading.examples import ExampleReader
+from bert_hf.files.reading.tables import is_plain_text
 
 _SHOWN_ROWS = 5
 _SHOWN_CHARACTERS = 200

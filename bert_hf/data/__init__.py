@@ -1,1 +1,1 @@
-"""From files to batches. Knows no model."""
+"""From rows of text to batches: tokenizers, splits, masks and packing."""

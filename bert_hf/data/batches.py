@@ -2,48 +2,51 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any
 
 import numpy as np
 
-from bert_hf.data.packing import Batch, Packer
-from bert_hf.data.ragged import Samples
+from bert_hf.data.collators import PackingCollator
+from bert_hf.data.packing import Batch, Layout
+from bert_hf.data.rows import Rows
 
 
-class SampleSource(Protocol):
-    lengths: np.ndarray
-    longest: int
-
-    def __len__(self) -> int: ...
-
-    def draw(self, indices: np.ndarray, epoch: int) -> Samples: ...
+def layout_for(model: Any) -> Layout:
+    if model.config.backbone is not None:
+        return "padded"
+    return "gpu" if model.device.type == "cuda" else "cpu"
 
 
 @dataclass
-class PackedData:
-    """A data set that a DataLoader reads a whole batch at a time."""
+class Batches:
+    """Rows with their collator: a data set that a DataLoader reads a whole batch at a time."""
 
-    source: SampleSource
-    packer: Packer
+    rows: Rows
+    collator: PackingCollator
+    layout: Layout
+    seed: int = 0
 
     def __len__(self) -> int:
-        return len(self.source)
+        return len(self.rows)
+
+    def batch(self, indices: np.ndarray, epoch: int = 0) -> Batch:
+        return self.collator.collate(self.rows, indices, self.seed, epoch, self.layout)
 
     def __getitems__(self, request: tuple[int, np.ndarray]) -> Batch:
-        """An empty batch means that this rank has no share in an epoch's last step."""
+        """Takes what `StepSampler` gives. An empty batch means that this rank has no share in an epoch's last step."""
         epoch, indices = request
-        return self.packer(self.source.draw(indices, epoch)) if len(indices) else {}
+        return self.batch(indices, epoch) if len(indices) else {}
 
     def by_length(self, tokens: int, most_samples: int | None = None) -> list[np.ndarray]:
         """For inference: batches of about `tokens` tokens, each of samples of like length, longest first."""
-        order = np.argsort(-self.source.lengths, kind="stable")
+        order = np.argsort(-self.rows.lengths, kind="stable")
         if most_samples:
             return np.split(order, range(most_samples, len(order), most_samples))
-        batch_numbers = (self.source.lengths[order].cumsum() - 1) // tokens
+        batch_numbers = (self.rows.lengths[order].cumsum() - 1) // tokens
         return np.split(order, np.flatnonzero(np.diff(batch_numbers)) + 1)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class StepSampler:
     """Deals each step's samples out to ranks and accumulation steps.
 
@@ -52,10 +55,10 @@ class StepSampler:
 
     samples: int
     global_batch: int
-    accumulation: int
-    rank: int
-    ranks: int
-    seed: int
+    accumulation: int = 1
+    rank: int = 0
+    ranks: int = 1
+    seed: int = 0
     shuffle: bool = True
     drop_last: bool = False
     epoch: int = 0

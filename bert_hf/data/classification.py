@@ -1,6 +1,7 @@
-"""Samples for a classifier: whole texts or pairs, framed by the tokenizer and shortened by the model's rule."""
+"""Rows for a classifier: whole texts or pairs, framed by the tokenizer and shortened by the model's own rule."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import datasets
 import numpy as np
@@ -10,12 +11,23 @@ from transformers import PreTrainedTokenizerBase
 
 from bert_hf.data.cache import cached_map, digest
 from bert_hf.data.long_lines import ends_of
-from bert_hf.data.ragged import RaggedColumn, Samples, flatten, positions_in, starts_of, to_arrow
+from bert_hf.data.ragged import RaggedColumn, flatten
+from bert_hf.data.rows import TokenizedRows, shortened
 from bert_hf.data.splits import subset
 from bert_hf.data.tokenizer import text_backend
+from bert_hf.files.reading import Examples
+from bert_hf.model import BertHFConfig
 
-# (position, the sample's length, its first separator's position) -> whether the token stays
-KeepRule = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
+
+@dataclass
+class Split:
+    examples: Examples
+    targets: np.ndarray  # of every example
+    rows: np.ndarray  # the examples that belong to this split
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self.targets[self.rows]
 
 
 def text_columns(table: pa.Table) -> list[list[str]]:
@@ -35,47 +47,29 @@ def _encode(backend: Tokenizer, columns: Sequence[list[str]], longest: int) -> l
     return backend.encode_batch_fast(columns[0] if len(columns) == 1 else list(zip(*columns, strict=True)))
 
 
-class TextEncoder:
-    """Texts to a table of token ids. `rule_key` stands for the rule in the cache's key."""
+class ClassifierTokenizer:
+    """Turns one column of texts, or two for pairs, into the rows that the classifier with `config` reads."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, longest: int, is_kept: KeepRule, rule_key: object) -> None:
-        self.backend, self.separator = text_backend(tokenizer), tokenizer.sep_token_id
-        self.longest, self.is_kept, self.rule_key = longest, is_kept, rule_key
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, config: BertHFConfig) -> None:
+        self.backend, self.config = text_backend(tokenizer), config
 
-    def __call__(self, columns: Sequence[list[str]]) -> pa.Table:
-        ids, lengths = flatten([encoding.ids for encoding in _encode(self.backend, columns, self.longest)])
-        starts, positions = starts_of(lengths), positions_in(lengths)
-        separators = np.flatnonzero(ids == self.separator)
-        first_separator = (separators[separators.searchsorted(starts)] - starts).repeat(lengths)
-        kept = self.is_kept(positions, lengths.repeat(lengths), first_separator)
-        table = {"input_ids": to_arrow(ids[kept], np.add.reduceat(kept, starts, dtype=np.int64))}
-        if len(columns) == 2:
-            table["first_lengths"] = np.add.reduceat(kept & (positions <= first_separator), starts, dtype=np.int64)
-        return pa.table(table)
+    def texts(self, columns: Sequence[list[str]]) -> TokenizedRows:
+        return _rows(self._table(columns), np.arange(len(columns[0])))
 
-    def cached(self, examples: datasets.Dataset, fingerprint: str) -> pa.Table:
-        key = digest(fingerprint, self.backend.to_str(), self.rule_key)
-        return cached_map(examples, lambda batch: self(text_columns(batch)), key, "Tokenizing")
+    def split(self, split: Split) -> TokenizedRows:
+        """Through the cache, and with the split's labels."""
+        config, examples = self.config, split.examples
+        rule = config.max_seq_length, config.truncation, config.pair_separators
+        key = digest(examples.fingerprint, self.backend.to_str(), rule)
+        table = cached_map(examples.dataset, lambda batch: self._table(text_columns(batch)), key, "Tokenizing")
+        return _rows(table, split.rows, split.targets)
+
+    def _table(self, columns: Sequence[list[str]]) -> pa.Table:
+        encodings = _encode(self.backend, columns, self.config.max_seq_length or 0)
+        table = shortened(*flatten([encoding.ids for encoding in encodings]), self.config)
+        return table if len(columns) == 2 else table.drop_columns("first_lengths")
 
 
-class ClassificationSamples:
-    """The given rows of a `TextEncoder`'s table. `labels` has an entry for every row of the table."""
-
-    def __init__(self, table: pa.Table, labels: np.ndarray | None = None, rows: np.ndarray | None = None) -> None:
-        self.input_ids = RaggedColumn(table["input_ids"])
-        self.rows = np.arange(len(table)) if rows is None else rows
-        self.first_lengths = table["first_lengths"].to_numpy()[self.rows] if table.num_columns > 1 else None
-        self.labels = None if labels is None else labels[self.rows]
-        self.lengths = self.input_ids.lengths[self.rows]
-        self.longest = int(self.lengths.max(initial=0))
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def draw(self, indices: np.ndarray, epoch: int) -> Samples:
-        return Samples(
-            self.input_ids.take(self.rows[indices]),
-            self.lengths[indices],
-            first_lengths=None if self.first_lengths is None else self.first_lengths[indices],
-            labels=None if self.labels is None else self.labels[indices],
-        )
+def _rows(table: pa.Table, numbers: np.ndarray, labels: np.ndarray | None = None) -> TokenizedRows:
+    first_lengths = table["first_lengths"].to_numpy() if "first_lengths" in table.column_names else None
+    return TokenizedRows(RaggedColumn(table["input_ids"]), numbers, first_lengths=first_lengths, labels=labels)

@@ -8,9 +8,9 @@ from unicodedata import normalize
 
 import numpy as np
 
-from bert_hf.data.reading import Examples
-from bert_hf.data.reading.withheld import is_minus_one
 from bert_hf.errors import InputError
+from bert_hf.files.reading import Examples
+from bert_hf.files.reading.withheld import is_minus_one
 
 SINGLE_LABEL = "single_label_classification"
 MULTI_LABEL = "multi_label_classification"
@@ -74,7 +74,7 @@ class Labels:
         labels = cls(problem_type or (MULTI_LABEL if column.has_lists else SINGLE_LABEL), [], keep_apart)
         if column.class_names:
             # The data lists these as different classes, so they stay apart however alike they are spelt.
-            labels.keep_apart |= len(set(map(labels._key, column.class_names))) < len(column.class_names)
+            labels.keep_apart |= len(set(map(labels.key, column.class_names))) < len(column.class_names)
             labels.names = list(column.class_names)
             used = set().union(*labels.classes(column).values())
             _refuse_single_class(column, [labels.names[number] for number in used])
@@ -82,7 +82,7 @@ class Labels:
         spellings: defaultdict[str, Counter[str]] = defaultdict(Counter)
         for cell, written in labels._split(column).items():
             for spelling in written:
-                spellings[labels._key(spelling)][spelling] += column.counts[cell]
+                spellings[labels.key(spelling)][spelling] += column.counts[cell]
         for counts in spellings.values():
             commonest = min(counts, key=lambda spelling: (-counts[spelling], len(spelling), spelling))
             name = commonest if keep_apart else commonest.strip()
@@ -118,18 +118,18 @@ class Labels:
 
     def classes(self, column: LabelColumn) -> dict[Cell, set[int]]:
         """The numbers of the classes that each cell names."""
-        known = {self._key(name): number for number, name in enumerate(self.names)}
+        known = {self.key(name): number for number, name in enumerate(self.names)}
         classes = {}
         for cell, written in self._split(column).items():
-            if new := [spelling for spelling in written if self._key(spelling) not in known]:
+            if new := [spelling for spelling in written if self.key(spelling) not in known]:
                 raise InputError(
                     f"{column.place(cell)}: the label {new[0]!r} is new. The model knows {self.names[:30]}"
                     f"{' and more' if self.names[30:] else ''}. Correct the row, or train with rows of this label."
                 )
-            classes[cell] = {known[self._key(spelling)] for spelling in written}
+            classes[cell] = {known[self.key(spelling)] for spelling in written}
         return classes
 
-    def _key(self, spelling: str) -> str:
+    def key(self, spelling: str) -> str:
         """Equal for the spellings of one class: they differ by case, width, spaces or a full stop, or as 1 and 1.0."""
         if self.keep_apart:
             return spelling
@@ -140,9 +140,9 @@ class Labels:
         """The labels in each cell."""
         if self.problem_type == SINGLE_LABEL:
             return {cell: (_only_label(column, cell),) for cell in column.counts}
-        separator, known = column.separator(), set(map(self._key, self.names))
+        separator, known = column.separator(), set(map(self.key, self.names))
         return {
-            cell: _parts(cell[0], separator) if separator and self._key(cell[0]) not in known else cell
+            cell: _parts(cell[0], separator) if separator and self.key(cell[0]) not in known else cell
             for cell in column.counts
         }
 

@@ -4,18 +4,25 @@ A packed batch has
     input_ids, position_ids, token_type_ids   [rows, width]; positions restart at each sample
     sample_ids                                [rows, width]; 0 is padding. Absent when every sample fills a row
     boundaries                                for wide rows: where each sample or stretch of padding starts, flat
-    starts, lengths, labels                   [samples]; `starts` index the flattened rows
-    target_positions, targets                 for MLM: flat positions and their tokens, padded with IGNORED
+    starts, lengths, next_sentence_label      [samples]; `starts` index the flattened rows
+    target_positions                          [targets], for labels that belong to tokens: their flat positions
+    labels                                    a classifier's, [samples]; or [1, targets], padded with IGNORED
 """
 
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from bert_hf.data.ragged import IGNORED, Samples, positions_in, starts_of
 
 Batch = dict[str, np.ndarray]
+# anywhere: rows that any device reads well
+# cpu: the same, but long samples stand in a single row
+# gpu: spends a few per cent on padding, so that a handful of CUDA graphs covers a run
+# padded: a sample a row with an attention mask, for encoders that cannot keep packed samples apart
+Layout = Literal["anywhere", "cpu", "gpu", "padded"]
 _WIDE = 256  # up to this width, a dense mask is the quickest way to keep samples apart
 
 
@@ -45,17 +52,14 @@ def place(lengths: np.ndarray, width: int) -> tuple[np.ndarray, int]:
 
 @dataclass(frozen=True)
 class Packer:
-    """`few_shapes` spends a few per cent on padding, so that a handful of CUDA graphs covers a run."""
-
     pad_id: int
     longest: int
-    few_shapes: bool = False
+    layout: Layout = "cpu"
     target_share: float = 0.15
-    padded: bool = False  # one sample a row with an attention mask, for encoders that cannot keep packed samples apart
 
     def __call__(self, samples: Samples) -> Batch:
         lengths = samples.lengths.astype(np.int64)
-        starts, rows, width = self._layout(lengths)
+        starts, rows, width = self._places(lengths)
         positions = positions_in(lengths)
         slots = starts.repeat(lengths) + positions
 
@@ -69,34 +73,37 @@ class Packer:
             batch["token_type_ids"] = lay_out(positions >= samples.first_lengths.repeat(lengths))
         if samples.labels is not None:
             batch["labels"] = samples.labels
-        if self.padded:
+        if samples.next_sentence_labels is not None:
+            batch["next_sentence_label"] = samples.next_sentence_labels
+        if self.layout == "padded":
             return batch | {"attention_mask": lay_out(1)}
 
         batch["position_ids"] = lay_out(positions)
         if lengths.min() < width:
             batch["sample_ids"] = lay_out(np.arange(1, len(lengths) + 1).repeat(lengths))
-        if (width if self.few_shapes else lengths.max()) > _WIDE:
+        if (width if self.layout == "gpu" else lengths.max()) > _WIDE:
             edges = np.union1d(starts + lengths, np.arange(rows + 1) * width)
             batch["boundaries"] = np.pad(edges, (0, len(lengths) + rows + 1 - len(edges)), "edge")
         if samples.targets is not None:
             where = np.flatnonzero(samples.targets != IGNORED)
             # Spare places point at different tokens: one shared token would serialise the gradient's atomic adds.
             batch["target_positions"] = np.arange(self._target_places(len(where), rows * width)) % (rows * width)
-            batch["targets"] = np.full(len(batch["target_positions"]), IGNORED)
+            # One row, so that Trainer, which takes the first dimension for samples, cuts none off in evaluation.
+            batch["labels"] = np.full((1, len(batch["target_positions"])), IGNORED)
             batch["target_positions"][: len(where)] = slots[where]
-            batch["targets"][: len(where)] = samples.targets[where]
+            batch["labels"][0, : len(where)] = samples.targets[where]
         return batch
 
-    def _layout(self, lengths: np.ndarray) -> tuple[np.ndarray, int, int]:
+    def _places(self, lengths: np.ndarray) -> tuple[np.ndarray, int, int]:
         longest = int(lengths.max())
-        if self.padded:
+        if self.layout == "padded":
             return np.arange(len(lengths)) * longest, len(lengths), longest
-        if self.few_shapes:
+        if self.layout == "gpu":
             width = min(round_up(self.longest, 8), max(128, 1 << (longest - 1).bit_length()))
             width *= -(-128 // width)
             starts, rows = place(lengths, width)
             return starts, round_up(rows, 1 << max(0, rows.bit_length() - 5)), width
-        if longest > _WIDE:  # a CPU attends to such samples one by one, so a single row holds them with no gaps
+        if longest > _WIDE and self.layout == "cpu":  # they are attended to one by one, so they need no gaps
             return starts_of(lengths), 1, round_up(lengths.sum(), 64)
         # Wider rows leave fewer gaps, and cost more attention: about a 2,000th of a token's work for each column.
         widths = {round_up(longest, 8) * factor for factor in (1, 2, 3)}
@@ -104,7 +111,7 @@ class Packer:
         return min(layouts, key=lambda layout: layout[1] * layout[2] * (2000 + layout[2]))
 
     def _target_places(self, targets: int, tokens: int) -> int:
-        if not self.few_shapes:
+        if self.layout != "gpu":
             return round_up(max(targets, 1), 16)
         # A function of the rows alone, but for the rare batch that draws more: targets are never cut to fit.
         expected = self.target_share * tokens

@@ -18,7 +18,9 @@ class Samples:
     lengths: np.ndarray
     first_lengths: np.ndarray | None = None  # for pairs: how many tokens of each sample have segment 0
     targets: np.ndarray | None = None  # for MLM: the token to predict, or IGNORED
-    labels: np.ndarray | None = None  # one a sample
+    labels: np.ndarray | None = None  # a classifier's, one a sample
+    next_sentence_labels: np.ndarray | None = None
+    continues: np.ndarray | None = None  # where it is known: whether each token carries on the word before it
 
 
 def starts_of(lengths: np.ndarray) -> np.ndarray:
@@ -43,9 +45,10 @@ class RaggedColumn:
     """Quick random access to a memory-mapped Arrow list column; `Dataset.__getitem__` could not feed a GPU."""
 
     def __init__(self, column: pa.ChunkedArray) -> None:
-        self._values = [chunk.flatten().to_numpy() for chunk in column.chunks]
-        self._first_rows = starts_of(np.array([len(chunk) for chunk in column.chunks], np.int64))
-        lengths = [chunk.value_lengths().to_numpy() for chunk in column.chunks] or [np.zeros(0, np.int32)]
+        chunks = [chunk for chunk in column.chunks if len(chunk)]
+        self._values = [chunk.flatten().to_numpy(zero_copy_only=False) for chunk in chunks]
+        self._first_rows = starts_of(np.array([len(chunk) for chunk in chunks], np.int64))
+        lengths = [chunk.value_lengths().to_numpy() for chunk in chunks] or [np.zeros(0, np.int32)]
         self.lengths = np.concatenate(lengths)
         self._starts = np.concatenate([starts_of(part).astype(np.int32) for part in lengths])
 
@@ -63,8 +66,20 @@ class RaggedColumn:
     def take(self, rows: np.ndarray) -> np.ndarray:
         return np.concatenate(self.rows(rows))
 
-    def scan(self, chosen: np.ndarray) -> Iterator[np.ndarray]:
-        """The values of the rows where `chosen` is true, a chunk at a time."""
+    def chunks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The flat values and the lengths of all rows, a chunk at a time."""
         ends = [*self._first_rows[1:], len(self)]
         for values, first, end in zip(self._values, self._first_rows, ends, strict=False):
-            yield values[chosen[first:end].repeat(self.lengths[first:end])]
+            yield values, self.lengths[first:end]
+
+    def scan(self, chosen: np.ndarray) -> Iterator[np.ndarray]:
+        """The values of the rows where `chosen` is true, a chunk at a time."""
+        for first, (values, lengths) in zip(self._first_rows, self.chunks(), strict=True):
+            yield values[chosen[first : first + len(lengths)].repeat(lengths)]
+
+    def count(self, value: int) -> np.ndarray:
+        """How often `value` stands in each row."""
+        counts = (
+            np.append(0, (values == value).cumsum())[np.append(0, sizes.cumsum())] for values, sizes in self.chunks()
+        )
+        return np.concatenate([np.diff(so_far) for so_far in counts])

@@ -24,9 +24,9 @@ class Segments:
         self,
         corpus: datasets.Dataset,
         fingerprint: str,
-        encoder: Tokenizer,
+        backend: Tokenizer,
         longest: int | None,
-        mark_words: bool,
+        mark_words: bool = False,
         joined: np.ndarray | None = None,
     ) -> None:
         def tokenize(lines: pa.Table) -> pa.Table:
@@ -35,7 +35,7 @@ class Segments:
                 firsts = np.union1d(0, np.flatnonzero(~joined[lines["line"].to_numpy()]))
                 texts = [" ".join(texts[first:end]) for first, end in pairwise([*firsts, len(texts)])]
                 lines = lines.select(["line"]).take(firsts)
-            ids, line_lengths = _encode(encoder, texts, mark_words)
+            ids, line_lengths = _encode(backend, texts, mark_words)
             size = longest or max(1, line_lengths.max())
             counts = -(-line_lengths // size)
             line, piece = np.arange(len(lines)).repeat(counts), positions_in(counts)
@@ -49,7 +49,7 @@ class Segments:
                 }
             )
 
-        self.key = digest(fingerprint, encoder.to_str(), longest, mark_words, joined is not None and joined.tobytes())
+        self.key = digest(fingerprint, backend.to_str(), longest, mark_words, joined is not None and joined.tobytes())
         numbered = corpus.data.table.select(["text"]).append_column("line", pa.array(np.arange(len(corpus))))
         table = cached_map(datasets.Dataset(numbered, fingerprint=self.key), tokenize, self.key, "Tokenizing")
         self.tokens = RaggedColumn(table["tokens"])
@@ -66,8 +66,8 @@ def unmarked(tokens: np.ndarray) -> np.ndarray:
     return np.where(tokens < 0, ~tokens, tokens)
 
 
-def _encode(encoder: Tokenizer, texts: list[str], mark_words: bool) -> tuple[np.ndarray, np.ndarray]:
-    encode = encoder.encode_batch if mark_words else encoder.encode_batch_fast  # the fast one keeps no word ids
+def _encode(backend: Tokenizer, texts: list[str], mark_words: bool) -> tuple[np.ndarray, np.ndarray]:
+    encode = backend.encode_batch if mark_words else backend.encode_batch_fast  # the fast one keeps no word ids
     groups, line_lengths = [], np.zeros(len(texts), np.int64)
     for lines, parts in in_groups(texts):
         encodings = encode(parts, add_special_tokens=False)

@@ -1,1 +1,1 @@
-"""Other layouts of a model, and the way to the Hub."""
+"""The model card, and pushing to the Hub."""

@@ -2,70 +2,80 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-import yaml
+from huggingface_hub import ModelCard, ModelCardData
 
-from bert_hf.hub.configs import looks_like_path
 from bert_hf.model.configuration_bert_hf import LEAST_TRANSFORMERS
 
 CARD = "README.md"
 PLOTS = {"loss.png": "Training loss", "confusion_matrix.png": "Confusion matrix"}
-Task = Literal["fill-mask", "text-classification"]
 
+_TEMPLATE = Path(__file__).with_name("card_template.md")
 _NAME_IN_FOLDER = 'name = "."  # this folder'
 _USE_HEADING = "## Use\n"
 
 
+@dataclass(frozen=True)
+class CardText:
+    """What a task says of its models."""
+
+    title: str
+    pipeline_tag: str
+    example: str  # Python code for an input of the pipeline `model`
+    labels: Sequence[str] = ()
+
+
+MASK_FILLING = CardText("Masked language model", "fill-mask", 'f"This film is {model.tokenizer.mask_token}."')
+
+
 def write_card(
-    folder: str | Path,
+    folder: Path,
+    text: CardText,
     *,
-    task: Task,
     base_model: str | None,
     recipe: str | None,
     dataset_name: str | None,
-    data: dict[str, int],
+    data: dict[str, float],
     settings: dict[str, Any],
     metrics: dict[str, float],
 ) -> None:
-    """`folder` already holds the config, the tokenizer and the plots. Local paths among the arguments are left out."""
-    folder = Path(folder)
-    config = _read_json(folder / "config.json")
+    """`folder` already holds the config and the plots. Local paths among the arguments are left out."""
+    config = json.loads((folder / "config.json").read_bytes())
     base_model, dataset_name = _hub_name(base_model), _hub_name(dataset_name)
-    recipe = recipe if recipe and re.fullmatch(r"[\w-]+", recipe) and not Path(recipe).is_file() else None
-    metadata = {
-        "library_name": "transformers",
-        "pipeline_tag": task,
-        "tags": ["bert-hf"],
-        "base_model": base_model,
-        "datasets": dataset_name and [dataset_name],
-    }
     facts = {
         "base model": base_model,
-        "recipe": recipe,
+        "recipe": recipe if recipe and re.fullmatch(r"[\w-]+", recipe) and not Path(recipe).is_file() else None,
         "data set": dataset_name,
         "layers": config["num_hidden_layers"],
         "width": config["hidden_size"],
         "vocabulary": config["vocab_size"],
         "most tokens": config.get("max_seq_length") or config["max_position_embeddings"],
     }
-    classifies = task == "text-classification"
-    labels = config.get("id2label", {}) if classifies and config.get("problem_type") != "regression" else {}
-    sections = [
-        f"---\n{yaml.safe_dump({key: value for key, value in metadata.items() if value}, sort_keys=False)}---",
-        f"# {'Text classifier' if classifies else 'Masked language model'}\n\nTrained with bert-hf.",
-        (remark := learned_nothing_remark(metrics)) and f"**{remark}**",
-        _table("Model", "", facts.items()),
-        pipeline_usage(folder, task, own_code=True),
-        _table("Labels", "Id", sorted((int(index), str(label)) for index, label in labels.items())),
-        _table("Results", "Metric", metrics.items()),
-        *(f"![{caption}]({plot})" for plot, caption in PLOTS.items() if (folder / plot).exists()),
-        _table("Data", "", data.items()),
-        _table("Training", "Setting", ((key, value) for key, value in settings.items() if _is_public(key, value))),
-    ]
-    (folder / CARD).write_text("\n\n".join(filter(None, sections)) + "\n", encoding="utf-8")
+    metadata = ModelCardData(
+        library_name="transformers",
+        pipeline_tag=text.pipeline_tag,
+        tags=["bert-hf"],
+        base_model=base_model,
+        datasets=[dataset_name] if dataset_name else None,
+    )
+    card = ModelCard.from_template(
+        metadata,
+        template_str=_TEMPLATE.read_text("utf-8"),
+        title=text.title,
+        remark=learned_nothing_remark(metrics),
+        facts=_rows(facts.items()),
+        usage=pipeline_usage(text, own_code=True),
+        labels=_rows(enumerate(text.labels)),
+        metrics=_rows(metrics.items()),
+        plots=[(file, caption) for file, caption in PLOTS.items() if (folder / file).exists()],
+        data=_rows(data.items()),
+        settings=_rows((key, value) for key, value in settings.items() if _is_public(key, value)),
+    )
+    (folder / CARD).write_text(f"{card.content}\n", encoding="utf-8")
 
 
 def learned_nothing_remark(results: Mapping[str, float]) -> str | None:
@@ -82,21 +92,16 @@ def usage(introduction: str, imports: str, code: str) -> str:
     return f"{_USE_HEADING}\n{introduction}\n\n```python\n{imports}\n\n{_NAME_IN_FOLDER}\n{code}\n```"
 
 
-def pipeline_usage(folder: Path, task: Task, *, own_code: bool) -> str:
-    if task == "fill-mask":
-        example = 'f"This film is {model.tokenizer.mask_token}."'
-    elif len(_read_json(folder / "config.json").get("text_columns") or ()) == 2:
-        example = '{"text": "The first text.", "text_pair": "The second text."}'
-    else:
-        example = '"A text to classify."'
-    return usage(
-        f"The model's code comes with it, and needs transformers {LEAST_TRANSFORMERS} or newer. "
-        "After `import bert_hf`, `trust_remote_code` is not needed."
-        if own_code
-        else "This is a stock transformers model, and needs no other code.",
-        "from transformers import pipeline",
-        f'model = pipeline("{task}", model=name{", trust_remote_code=True" * own_code})\nprint(model({example}))',
-    )
+def pipeline_usage(text: CardText, *, own_code: bool) -> str:
+    introduction, options = "This is a stock transformers model, and needs no other code.", ""
+    if own_code:
+        options = ", trust_remote_code=True"
+        introduction = (
+            f"The model's code comes with it, and needs transformers {LEAST_TRANSFORMERS} or newer. "
+            "After `import bert_hf`, `trust_remote_code` is not needed."
+        )
+    code = f'model = pipeline("{text.pipeline_tag}", model=name{options})\nprint(model({text.example}))'
+    return usage(introduction, "from transformers import pipeline", code)
 
 
 def with_usage(card: str, section: str) -> str:
@@ -113,8 +118,8 @@ def for_repo(card: str, repo_id: str, revision: str | None) -> str:
     return card.replace(f"\n{_NAME_IN_FOLDER}", f"from huggingface_hub import snapshot_download\n\nname = {download}")
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    return json.loads(path.read_bytes())
+def looks_like_path(value: Any) -> bool:
+    return isinstance(value, Path) or isinstance(value, str) and ("/" in value or "\\" in value)
 
 
 def _hub_name(name: str | Path | None) -> str | None:
@@ -130,9 +135,8 @@ def _is_public(key: str, value: Any) -> bool:
     return not looks_like_path(value) and not key.endswith(("_token", "_dir", "_file", "_path")) and key != "token"
 
 
-def _table(title: str, heading: str, rows: Iterable[tuple[Any, Any]]) -> str:
-    lines = [f"| {key} | {_cell(value)} |" for key, value in rows if value is not None]
-    return "\n".join([f"## {title}\n", f"| {heading} | |", "|---|---|", *lines]) if lines else ""
+def _rows(items: Iterable[tuple[Any, Any]]) -> list[tuple[Any, str]]:
+    return [(name, _cell(value)) for name, value in items if value is not None]
 
 
 def _cell(value: Any) -> str:

@@ -110,7 +110,7 @@ def push(
         cause = error if isinstance(error, InputError) else f"The upload failed ({_reason(error)})."
         raise InputError(
             f"{cause}\nThe model is safe on disk in {folder}. To try again: "
-            f"bert-hf push {retry}{' --overwrite' * overwrite}"
+            f"bert-hf push {retry}{' --overwrite' if overwrite else ''}"
         ) from error
     return f"{api.endpoint}/{repo_id}" + (f"/tree/{revision}" if revision else "")
 

@@ -26,6 +26,12 @@ AUTO_CLASSES = {
 
 @strict
 class BertHFConfig(PreTrainedConfig):
+    """The fields are explained where they stand.
+
+    Example:
+        >>> BertHFForMaskedLM(BertHFConfig(vocab_size=len(tokenizer), num_hidden_layers=4))
+    """
+
     model_type = "bert-hf"
 
     format_version: int = FORMAT_VERSION

@@ -1,13 +1,14 @@
 """The encoder and the models built on it.
 
-`forward` takes ordinary padded batches and returns ordinary outputs. `read_packed` and `classify_packed` take the
-packed batches of `bert_hf.data.packing`, in which several samples share a row.
+`forward` takes ordinary padded batches, and the packed ones of bert-hf's collators, in which several samples share a
+row. `read_packed` and `classify_packed` take only those, check nothing, and so never wait for a GPU.
 """
 
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from .configuration_bert_hf import BertHFConfig  # first, since it checks the version of transformers
@@ -25,6 +26,7 @@ from .attention import Attention, attention_over
 from .backbone import run_backbone
 from .kernels import compute_dtype, dropout, free_dropout_masks
 from .layers import Block, Embeddings, MaskedTokenHead, NextSentenceHead, norm_for, rotations
+from .packed import packed_batch, positions_in_samples
 from .padding import first_states, text_starts
 from .truncation import truncate
 
@@ -63,6 +65,8 @@ class BertHFPreTrainedModel(PreTrainedModel):
 
 
 class BertHFModel(BertHFPreTrainedModel):
+    """The encoder alone. `AutoModel.from_pretrained(folder)` gives it."""
+
     def __init__(self, config: BertHFConfig) -> None:
         super().__init__(config)
         if config.backbone is not None:
@@ -102,8 +106,10 @@ class BertHFModel(BertHFPreTrainedModel):
         inputs_embeds: Tensor | None = None,
         output_hidden_states: bool | None = None,
         output_attentions: bool | None = None,
+        sample_ids: Tensor | None = None,
         **kwargs: Any,
     ) -> BaseModelOutput:
+        """With `sample_ids`, [rows, width], a token sees only the tokens of its row that have the same number."""
         every_layer = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
         with_attentions = self.config.output_attentions if output_attentions is None else output_attentions
         inputs = _given(
@@ -114,13 +120,21 @@ class BertHFModel(BertHFPreTrainedModel):
             position_ids=position_ids,
         )
         if self.config.backbone is not None:
+            if sample_ids is not None:
+                raise ValueError("This kind of encoder cannot keep packed samples apart. Give it padded batches.")
             return run_backbone(self.backbone, inputs, every_layer, with_attentions)
 
         embedded = self.embeddings.tokens(input_ids) if inputs_embeds is None else inputs_embeds
         rows, width = embedded.shape[:2]
         limit = self.config.max_position_embeddings
-        if self.config.position_embedding_type != "rotary" and not torch.compiler.is_exporting() and width > limit:
-            raise ValueError(f"The input has {width} tokens and this model reads {limit}: pass truncation=True.")
+        if sample_ids is not None and attention_mask is not None:
+            sample_ids = sample_ids * attention_mask
+        if sample_ids is not None and position_ids is None:
+            position_ids = positions_in_samples(sample_ids)
+        if self.config.position_embedding_type != "rotary" and not torch.compiler.is_exporting():
+            longest = width if sample_ids is None or position_ids is None else int(position_ids.max()) + 1
+            if longest > limit:
+                raise ValueError(f"The input has {longest} tokens and this model reads {limit}: pass truncation=True.")
         if position_ids is None:
             position_ids = torch.arange(width, device=embedded.device)
             if attention_mask is not None:
@@ -128,7 +142,8 @@ class BertHFModel(BertHFPreTrainedModel):
         depth = len(self.layers) + 1 if every_layer else 1
         weights: list[Tensor] | None = [] if with_attentions else None
         position_ids = position_ids.expand(rows, width)
-        flat = self._encode(embedded, position_ids, token_type_ids, depth, None, attention_mask, weights)
+        pattern = partial(attention_over, embedded, attention_mask, sample_ids, weights=weights)
+        flat = self._encode(self.embeddings(embedded, position_ids, token_type_ids), position_ids, pattern, depth)
         states = tuple(layer.view(rows, width, -1) for layer in flat)
         return BaseModelOutput(
             last_hidden_state=states[-1],
@@ -138,41 +153,33 @@ class BertHFModel(BertHFPreTrainedModel):
 
     def read_packed(self, batch: Mapping[str, Tensor], read: Tensor | None, depth: int = 1) -> list[Tensor]:
         """The last `depth` layers' states, each [len(read), hidden], at the flat positions `read` (None: all)."""
-        return self._encode(
-            self.embeddings.tokens(batch["input_ids"]),
-            batch["position_ids"],
-            batch.get("token_type_ids"),
-            depth,
-            read,
-            sample_ids=batch.get("sample_ids"),
-            boundaries=batch.get("boundaries"),
-        )
+        embedded, position_ids = self.embeddings.tokens(batch["input_ids"]), batch["position_ids"]
+        pattern = partial(attention_over, embedded, None, batch.get("sample_ids"), batch.get("boundaries"))
+        states = self.embeddings(embedded, position_ids, batch.get("token_type_ids"))
+        if compute_dtype(states) == torch.bfloat16:
+            states = states.bfloat16()  # halves the traffic of every norm and residual sum; fp16 could overflow
+        return self._encode(states, position_ids, pattern, depth, read)
 
     def _encode(
         self,
-        embedded: Tensor,
+        states: Tensor,
         position_ids: Tensor,
-        token_type_ids: Tensor | None,
+        pattern: Callable[..., Attention],
         depth: int,
-        read: Tensor | None,
-        attention_mask: Tensor | None = None,
-        attention_weights: list[Tensor] | None = None,
-        **packing: Tensor | None,
+        read: Tensor | None = None,
     ) -> list[Tensor]:
+        """`states` are the embeddings, [rows, width, hidden]. `pattern` says who attends to whom, given a window."""
         config = self.config
 
         def context(window: int | None, base: float) -> tuple[Attention, Tensor | None]:
-            attention = attention_over(embedded, attention_mask, window=window, weights=attention_weights, **packing)
+            attention = pattern(window=window)
             if config.position_embedding_type != "rotary":
                 return attention, None
             return attention, rotations(position_ids, config.hidden_size // config.num_attention_heads, base)
 
         everywhere = context(None, config.rope_base)
         nearby = context(config.local_window, config.local_rope_base) if config.local_layers else everywhere
-        states = self.embeddings(embedded, position_ids, token_type_ids).flatten(0, 1)
-        if packing and compute_dtype(states) == torch.bfloat16:
-            states = states.bfloat16()  # halves the traffic of every norm and residual sum; fp16 could overflow
-        kept = []
+        states, kept = states.flatten(0, 1), []
         for index, layer in enumerate(self.layers):
             layers_left = len(self.layers) - index
             if layers_left < depth:
@@ -183,6 +190,8 @@ class BertHFModel(BertHFPreTrainedModel):
 
 
 class BertHFForMaskedLM(BertHFPreTrainedModel):
+    """The encoder with its MLM head. For a packed batch, `logits` is [1, masked tokens, vocabulary]."""
+
     _tied_weights_keys = {"mlm.decoder.weight": "encoder.embeddings.tokens.weight"}
 
     def __init__(self, config: BertHFConfig) -> None:
@@ -202,6 +211,20 @@ class BertHFForMaskedLM(BertHFPreTrainedModel):
     def set_output_embeddings(self, value: nn.Linear) -> None:
         self.mlm.decoder = value
 
+    def _read(
+        self, input_ids: Tensor | None, attention_mask: Tensor | None, token_type_ids: Tensor | None, others: dict
+    ) -> tuple[BaseModelOutput, Tensor]:
+        """The encoder's output, and each sample's first state. Of a packed batch, only the targets have a state."""
+        batch = packed_batch(self.config, input_ids, token_type_ids, others)
+        if batch is None:
+            encoded = self.encoder(input_ids, attention_mask, token_type_ids, return_dict=True, **others)
+            return encoded, first_states(encoded.last_hidden_state, attention_mask)
+        if "target_positions" not in batch:
+            raise ValueError("This packed batch has no masked tokens. Use MaskingCollator for a masked language model.")
+        [states] = self.encoder.read_packed(batch, torch.cat((batch["target_positions"], batch["starts"])))
+        at_targets, at_starts = states.split([len(batch["target_positions"]), len(batch["starts"])])
+        return BaseModelOutput(last_hidden_state=at_targets[None]), at_starts
+
     def _fill(self, states: Tensor, labels: Tensor | None) -> tuple[Tensor | None, Tensor]:
         logits = self.mlm(states)
         if labels is None:
@@ -218,7 +241,9 @@ class BertHFForMaskedLM(BertHFPreTrainedModel):
         labels: Tensor | None = None,
         **kwargs: Any,
     ) -> MaskedLMOutput:
-        encoded = self.encoder(input_ids, attention_mask, token_type_ids, return_dict=True, **kwargs)
+        if "next_sentence_label" in kwargs:
+            raise ValueError("This model has no NSP head. Use AutoModelForPreTraining, with next_sentence_head=True.")
+        encoded, _ = self._read(input_ids, attention_mask, token_type_ids, kwargs)
         loss, logits = self._fill(encoded.last_hidden_state, labels)
         return MaskedLMOutput(
             loss=loss, logits=logits, hidden_states=encoded.hidden_states, attentions=encoded.attentions
@@ -251,9 +276,9 @@ class BertHFForPreTraining(BertHFForMaskedLM):
         next_sentence_label: Tensor | None = None,
         **kwargs: Any,
     ) -> BertHFForPreTrainingOutput:
-        encoded = self.encoder(input_ids, attention_mask, token_type_ids, return_dict=True, **kwargs)
+        encoded, firsts = self._read(input_ids, attention_mask, token_type_ids, kwargs)
         loss, logits = self._fill(encoded.last_hidden_state, labels)
-        nsp_logits = None if self.nsp is None else self.nsp(first_states(encoded.last_hidden_state, attention_mask))
+        nsp_logits = None if self.nsp is None else self.nsp(firsts)
         if next_sentence_label is not None:
             if nsp_logits is None:
                 raise ValueError("This model has no NSP head: load it with next_sentence_head=True.")
@@ -263,6 +288,8 @@ class BertHFForPreTraining(BertHFForMaskedLM):
 
 
 class BertHFForSequenceClassification(BertHFPreTrainedModel):
+    """The encoder with one linear layer on the states that `config.pooling` names."""
+
     def __init__(self, config: BertHFConfig) -> None:
         super().__init__(config)
         self.encoder = BertHFModel(config)
@@ -331,6 +358,11 @@ class BertHFForSequenceClassification(BertHFPreTrainedModel):
         inputs_embeds: Tensor | None = None,
         **kwargs: Any,
     ) -> SequenceClassifierOutput:
+        others = kwargs | {"position_ids": position_ids, "output_hidden_states": output_hidden_states}
+        if (batch := packed_batch(self.config, input_ids, token_type_ids, others)) is not None:
+            logits = self.classify_packed(batch)
+            loss = None if labels is None else self.sample_losses(logits, labels).mean()
+            return SequenceClassifierOutput(loss=loss, logits=logits)
         inputs = _given(
             input_ids=input_ids,
             inputs_embeds=inputs_embeds,

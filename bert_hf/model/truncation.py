@@ -9,19 +9,26 @@ from .configuration_bert_hf import BertHFConfig
 from .padding import take_columns
 
 
+def fit_pair(first: Any, second: Any, room: Any) -> tuple[Any, Any]:
+    """The lengths that two texts keep in `room` tokens. The longer gives way first, so both survive.
+
+    Takes NumPy arrays or tensors.
+    """
+    first_kept = first.clip(max=(room - second).clip(min=(room + 1) // 2))
+    return first_kept, second.clip(max=room - first_kept)
+
+
 def is_kept(position: Any, length: Any, first_separator: Any, config: BertHFConfig) -> Any:
     """Whether the token at `position` of `[CLS] a [SEP]` or `[CLS] a [SEP] b [SEP]` stays.
 
-    Takes NumPy arrays or tensors that broadcast together. Special tokens always stay, and in a pair the longer text
-    gives way first.
+    Takes NumPy arrays or tensors that broadcast together. Special tokens always stay.
     """
     assert config.max_seq_length is not None
     pair_specials = (first_separator < length - 1) * config.pair_separators
     room = config.max_seq_length - 2 - pair_specials
     first = first_separator - 1
     second = length - 2 - pair_specials - first
-    first_kept = first.clip(max=(room - second).clip(min=(room + 1) // 2))
-    second_kept = second.clip(max=room - first_kept)
+    first_kept, second_kept = fit_pair(first, second, room)
 
     def is_cut(start: Any, size: Any, kept: Any) -> Any:
         head = {"head": kept, "tail": 0, "head_tail": (kept + 3) // 4}[config.truncation]

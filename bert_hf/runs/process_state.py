@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import datasets
 import numpy as np
 import torch
 from accelerate.state import AcceleratorState, GradientState, PartialState
+from transformers.utils import is_in_notebook
 from transformers.utils import logging as transformers_logging
 
 
@@ -27,6 +29,9 @@ def process_left_as_found() -> Iterator[None]:
         undo.callback(transformers_logging.set_verbosity, transformers_logging.get_verbosity())
         # The bars of loading and saving weights would stand between the run's own lines.
         undo.callback(transformers_logging.set_tqdm_hook, transformers_logging.set_tqdm_hook(_hidden_bar))
+        if is_in_notebook() and datasets.is_progress_bar_enabled():  # there each bar stays, and one is enough
+            datasets.disable_progress_bars()
+            undo.callback(datasets.enable_progress_bars)
         if int(os.environ.get("WORLD_SIZE", 1)) == 1:  # a launcher's processes stay joined for the next run
             # accelerate remembers the first device that it was given, and has no public way to forget it.
             for state in (PartialState, AcceleratorState, GradientState):

@@ -1,9 +1,9 @@
-"""What the training commands share: the processes, the output folder, and the Hub."""
+"""A run's surroundings: its processes, its output folder, its precision, and the Hub."""
 
 import json
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import fields, replace
 from pathlib import Path
@@ -12,21 +12,20 @@ from typing import Any, Self
 import torch
 
 from bert_hf.arguments import RunArguments
-from bert_hf.data.writing import refuse_overwriting_inputs
+from bert_hf.convert.loading import load_model, load_tokenizer
+from bert_hf.devices import fast_dtype, keeping_freed_memory
 from bert_hf.errors import InputError, closing_logger
+from bert_hf.files.writing import refuse_overwriting_inputs
 from bert_hf.hub import push
-from bert_hf.hub.card import CARD, learned_nothing_remark, write_card
-from bert_hf.hub.loading import load_model, load_tokenizer
+from bert_hf.hub.card import CARD, learned_nothing_remark
 from bert_hf.model import BertHFModel
-from bert_hf.runs.choices import Choices
 from bert_hf.runs.folder import ADAPTED, MODEL_FILES, RESULTS, RunFolder
 from bert_hf.runs.identity import given_settings, own_settings, vocabulary_digest, weights_digest
 from bert_hf.runs.process_state import process_left_as_found
-from bert_hf.training.device import fast_dtype, keeping_freed_memory
-from bert_hf.training.options import check_options
-from bert_hf.training.plots import plot_losses
+from bert_hf.tasks.base import Context
+from bert_hf.tasks.choices import Choices
+from bert_hf.training.arguments import check_options
 from bert_hf.training.processes import Processes
-from bert_hf.training.trainer import PackedTrainer
 
 logger = logging.getLogger(__name__)
 _REPORTS = [CARD, "trainer_state.json", "loss.png"]
@@ -84,7 +83,6 @@ class Run:
             context.enter_context(process_left_as_found())
             launch = self.training.get("use_cpu", False), self.training.get("ddp_backend")
             self.processes = Processes(*launch, self.training.get("ddp_timeout", 1800))
-            self.device = self.processes.device
             context.callback(self.folder.close)
             self.processes.on_main(self.folder.open)
             self.processes.together(self._check_folder)
@@ -92,11 +90,11 @@ class Run:
                 self._repo = self.processes.on_main(
                     lambda: push.check_access(self._repo, self.path, **self._push_options)
                 )
-            self._context = context.pop_all()
+            self._exits = context.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._context.close()
+        self._exits.close()
 
     def _check_folder(self) -> None:
         if not self.path.is_dir():
@@ -105,7 +103,7 @@ class Run:
     def recognize(self, contents: dict[str, Any]) -> bool:
         """Compares the command with the folder's run, and returns whether there is training left to do.
 
-        `contents` has the data's fingerprints. After this, a resumed run has its own settings back.
+        `contents` has the data's fingerprints.
         """
         arguments = self.arguments
         contents = contents | self.processes.on_main(self._starting_point)
@@ -116,20 +114,31 @@ class Run:
             logger.info("%s already holds this run's finished model. --overwrite trains it again.", self.path)
             return False
         self._refuse_other_checkpoint(str(self.training.pop("resume_from_checkpoint", None)))
-        self.choices = Choices(self.start.choices)
-        self.seed = self.choices.keep("seed", self.training.get("seed", 42))
-        data_seed = self.choices.keep("data_seed", self.training.get("data_seed"))
-        self.data_seed = self.seed if data_seed is None else data_seed
-        self.dtype = self._precision()
         return True
 
-    def settle(self, arguments: RunArguments) -> Any:
-        """`arguments`, which may have the recipe's defaults added, with a resumed run's own values in their place."""
+    def settle(self, arguments: RunArguments) -> None:
+        """Makes the `context` for the task. A resumed run's own values take the place of those in `arguments`."""
+        choices = Choices(self.start.choices)
         names = {field.name for field in fields(arguments)} - {"model_size"}
-        earlier = {name: value for name, value in self.choices.values.items() if name in names and value is not None}
+        earlier = {name: value for name, value in choices.values.items() if name in names and value is not None}
         self.arguments = replace(arguments, **earlier)
-        self.choices.values |= own_settings(self.arguments)
-        return self.arguments
+        choices.values |= own_settings(self.arguments)
+        if smoothing := choices.values.get("label_smoothing_factor"):  # the one field of Trainer's that tasks read
+            self.training["label_smoothing_factor"] = smoothing
+        seed = choices.keep("seed", self.training.get("seed", 42))
+        data_seed = choices.keep("data_seed", self.training.get("data_seed"))
+        dtype = self._precision(choices)
+        self.context = Context(
+            arguments=self.arguments,
+            training=self.training | {"seed": seed, "data_seed": data_seed},
+            processes=self.processes,
+            dtype=dtype,
+            seed=seed,
+            data_seed=seed if data_seed is None else data_seed,
+            choices=choices,
+            checkpoint=self.start.checkpoint,
+            adapted=self.start.adapted,
+        )
 
     def _starting_point(self) -> dict[str, str]:
         model_name, found = self.arguments.model_name_or_path, {}
@@ -148,23 +157,22 @@ class Run:
                 f"{asked}, pass it as --model_name_or_path in place of --resume_from_checkpoint."
             )
 
-    def _precision(self) -> torch.dtype:
+    def _precision(self, choices: Choices) -> torch.dtype:
         bf16, fp16 = self.training.pop("bf16", None), self.training.pop("fp16", None)
-        if bf16 is None and fp16 is None and (launched := os.environ.get("ACCELERATE_MIXED_PRECISION")) != "no":
+        launched = os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # settled here, and put back after the run
+        if bf16 is None and fp16 is None:
             bf16, fp16 = launched == "bf16" or None, launched == "fp16" or None
-        fast = fast_dtype(self.device)
-        if bf16 and fp16 or fp16 and self.device.type != "cuda" or bf16 and fast == torch.float16:
+        device = self.processes.device
+        fast = fast_dtype(device)
+        if bf16 and fp16 or fp16 and device.type != "cuda" or bf16 and fast == torch.float16:
             raise InputError(f"This device trains in {fast} or torch.float32. Leave out --bf16 and --fp16.")
         if bf16 or fp16:
             return torch.bfloat16 if bf16 else torch.float16
         if (fp16 if fast == torch.float16 else bf16) is False:
             return torch.float32
         # A resume keeps full precision if it began so; half precision takes the form that this device is fast at.
-        return fast if self.choose_for_device("half_precision", fast != torch.float32) else torch.float32
-
-    def choose_for_device(self, name: str, value: Any) -> Any:
-        """A choice that depends on the device. The main process makes it for all."""
-        return self.choices.keep(name, self.processes.gather(value)[0])
+        is_half = choices.keep("half_precision", self.processes.gather(fast != torch.float32)[0])
+        return fast if is_half else torch.float32
 
     def claim(self) -> None:
         """Takes the output folder, once every mistake that can be found before training has been."""
@@ -172,37 +180,10 @@ class Run:
         def claim() -> None:
             if self._pushes:  # or the user's README.md would go up as the new model's card
                 self.folder.files.refuse_to_replace(_REPORTS)
-            self.folder.claim(self.start, self._inputs, self.choices.values)
+            self.folder.claim(self.start, self._inputs, self.context.choices.values)
 
         self.processes.on_main(claim)
-        self._context.enter_context(keeping_freed_memory(self.device))
-
-    def save(
-        self,
-        trainer: PackedTrainer,
-        results: dict[str, float],
-        card: dict[str, Any],
-        write_more: Callable[[Path], None] | None = None,
-    ) -> None:
-        def write(folder: Path) -> None:
-            trainer.save_model(str(folder))
-            trainer.state.save_to_json(str(folder / "trainer_state.json"))
-            (folder / RESULTS).write_text(json.dumps(results | card["data"], indent=2))
-            plot_losses(trainer.state.log_history, folder / "loss.png")
-            if write_more:
-                write_more(folder)
-            arguments = self.arguments
-            write_card(
-                folder,
-                base_model=arguments.model_name_or_path,
-                recipe=arguments.recipe,
-                dataset_name=arguments.dataset_name,
-                metrics=results,
-                **card,
-            )
-
-        self.processes.on_main(lambda: self.folder.finish(write))
-        logger.info("Saved the model in %s", self.path)
+        self._exits.enter_context(keeping_freed_memory(self.processes.device))
 
     def conclude(self) -> dict[str, float]:
         """Pushes the finished model if that was asked for, and returns its results."""

@@ -1,192 +1,186 @@
-"""One stretch of training within a run: its settings settled, and its Trainer."""
+"""One stretch of training within a run: its plan's settings settled, and its trainer."""
 
 import logging
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import time
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedTokenizerBase
 
-from bert_hf.data.batches import SampleSource, StepSampler
-from bert_hf.errors import InputError
-from bert_hf.model import BertHFConfig
+from bert_hf.data.batches import StepSampler
+from bert_hf.devices import rough_flops
+from bert_hf.errors import InputError, describe
+from bert_hf.runs.folder import ADAPTED
 from bert_hf.runs.identity import SHAPE_THE_WEIGHTS
 from bert_hf.runs.run import Run
-from bert_hf.training import defaults
-from bert_hf.training.best import KeepBest
-from bert_hf.training.checkpoints import Checkpoints
-from bert_hf.training.device import rough_flops
-from bert_hf.training.gradients import Loss
-from bert_hf.training.inference import Inference, packed
-from bert_hf.training.options import checked_arguments
-from bert_hf.training.pace import Pace
-from bert_hf.training.progress_bar import describe
-from bert_hf.training.trainer import FastPath, PackedTrainer
+from bert_hf.tasks.base import Plan
+from bert_hf.training.arguments import checked_arguments
+from bert_hf.training.fast import costs
+from bert_hf.training.fit_to_model import check_model
+from bert_hf.training.trainer import PackedTrainer
 
 logger = logging.getLogger(__name__)
 
 _ENDLESS = 10**9  # steps, for a run that only the clock ends
+_LOGS_PER_RUN = 50
 
 
-@dataclass
 class Stage:
-    """`training` holds TrainingArguments' fields: the job's defaults, then the user's. The rest is settled here."""
+    """Settles what the plan leaves open, and so finds every mistake before the run takes its folder.
 
-    run: Run
-    folder: Path
-    config: BertHFConfig
-    samples: SampleSource
-    training: dict[str, Any]
-    usual_batch: int  # the global batch, unless the user sets one
-    muon: bool = False
-    minutes: float | None = None
-    target_share: float = 0.0
-    metrics: list[str] = field(default_factory=list)  # what evaluation gives; none without validation data
-    by_itself: set[str] = field(init=False)
+    A stage that `prepares` the encoder has a folder of its own. A resumed stage takes the settings that it began with.
+    """
 
-    def __post_init__(self) -> None:
-        run, prefix = self.run, "" if self.folder == self.run.path else "adaptation's "
-        earlier = run.choices.values
-        options = self.training | {
-            name: earlier[prefix + name] for name in SHAPE_THE_WEIGHTS if prefix + name in earlier
-        }
-        self.usual_batch = earlier.get(f"{prefix}global batch", self.usual_batch)
-        self.muon = earlier.get(f"{prefix}muon", self.muon)
-        self.sampler = self._sampler(options)
+    def __init__(self, run: Run, plan: Plan, prepares: bool = False) -> None:
+        self.run, self.plan, self.prepares = run, plan, prepares
+        prefix, choices = "adaptation's " if prepares else "", run.context.choices.values
+        earlier = {name: choices[prefix + name] for name in SHAPE_THE_WEIGHTS if prefix + name in choices}
+        options = plan.training | earlier
+        self.sampler = self._sampler(options, choices.get(f"{prefix}global batch", plan.usual_batch))
         epochs = options.pop("num_train_epochs", None)
         if options.get("max_steps", -1) <= 0:
             options["max_steps"] = math.ceil(epochs * self.sampler.steps) if epochs else _ENDLESS
-        self._settle_intervals(options)
-        self.best = self._best(options)
-
-        tokens = options["max_steps"] * self.samples.lengths.sum() / self.sampler.steps / run.processes.count
-        flops = tokens * defaults.flops_per_token(self.config, self.target_share)
-        seconds = min(flops / rough_flops(run.device, run.dtype), 60 * (self.minutes or math.inf))
-        ours = self.config.backbone is None
-        if not ours and (options.get("torch_compile") or run.arguments.cuda_graphs or self.muon):
-            raise InputError("--torch_compile, --cuda_graphs and --muon are not available for this kind of encoder.")
         if run.arguments.muon and "optim" in options:
             raise InputError("--muon and --optim each choose the optimiser. Leave one out.")
-        self.fast_path = FastPath(
-            run.dtype,
-            optimizer="trainer" if "optim" in options else "muon" if self.muon else "adamw",
-            cuda_graphs=run.device.type == "cuda" and ours and run.arguments.cuda_graphs is not False,
-            compile=options.pop("torch_compile", defaults.worth_compiling(seconds, self.config, run.device)),
-        )
+        options |= self._intervals(options)
+        options |= self._best_metric(options)
+        # These two are set afterwards. TrainingArguments would tie the first to the checkpoints' steps, and for the
+        # second would lower the precision of all fp32 products.
+        keeps_best = bool(options.pop("load_best_model_at_end", False)) and plan.eval_rows is not None
+        compiles = options.pop("torch_compile", self._is_worth_compiling(options["max_steps"]))
         options |= {
-            "output_dir": str(self.folder),
+            "output_dir": str(run.path / ADAPTED if prepares else run.path),
+            "run_id": run.start.run_id,
+            "global_batch_size": self.sampler.global_batch,
             "per_device_train_batch_size": self.sampler.batch_size,
             "gradient_accumulation_steps": self.sampler.accumulation,
-            "bf16": run.dtype == torch.bfloat16,
-            "fp16": run.dtype == torch.float16,
-            "use_cpu": run.device.type == "cpu",
-            "logging_nan_inf_filter": False,
+            "advises_batch_size": "per_device_train_batch_size" in plan.training,
+            "eval_batches_by_tokens": "per_device_eval_batch_size" not in options,
+            "bf16": run.context.dtype == torch.bfloat16,
+            "fp16": run.context.dtype == torch.float16,
+            "use_cpu": run.processes.device.type == "cpu",
+            "fused_optimizer": "optim" not in options,
+            "muon": choices.get(f"{prefix}muon", plan.muon),
+            "cuda_graphs": run.arguments.cuda_graphs,
+            "max_minutes": plan.minutes,
+            "save_minutes": run.arguments.save_minutes or 10,
         }
-        self.args = checked_arguments(options, endless=options["max_steps"] == _ENDLESS)
-        if self.args.n_gpu > 1:
-            logger.info("Using one of %d GPUs. `accelerate launch --multi_gpu` uses them all.", self.args.n_gpu)
-            self.args._n_gpu = 1  # or Trainer would scale the batch for DataParallel
-        settings = {name: getattr(self.args, name) for name in SHAPE_THE_WEIGHTS if name != "optim" or name in options}
-        settings |= {"global batch": self.sampler.global_batch, "muon": self.muon}
-        settings |= {"load_best_model_at_end": self.best is not None}
-        run.choices.values |= {prefix + name: value for name, value in settings.items()}
+        self.args = args = checked_arguments(options, endless=options["max_steps"] == _ENDLESS)
+        args.load_best_model_at_end, args.torch_compile = keeps_best, compiles
+        check_model(plan.model, args, args)
 
-    def _sampler(self, options: dict[str, Any]) -> StepSampler:
-        run, ranks = self.run, self.run.processes.count
-        accumulation = options.get("gradient_accumulation_steps")
+        settings = {name: getattr(args, name) for name in SHAPE_THE_WEIGHTS if name != "optim" or name in options}
+        settings |= {"global batch": self.sampler.global_batch, "muon": args.muon}
+        choices |= {prefix + name: value for name, value in settings.items()}
+
+    def _sampler(self, options: dict[str, Any], usual_batch: int) -> StepSampler:
+        """How the global batch is split. What does not fit in memory at once is accumulated."""
+        processes, rows = self.run.processes, self.plan.train_rows
+        accumulation, global_batch = options.get("gradient_accumulation_steps"), usual_batch
         if size := options.get("per_device_train_batch_size"):
-            global_batch = size * (accumulation or 1) * ranks
-        else:
-            global_batch = self.usual_batch
-            tokens = global_batch / ranks * min(1.3 * self.samples.lengths.mean(), self.samples.longest)
-            fitting = math.ceil(tokens / defaults.most_tokens_at_once(self.config, run.device, run.dtype))
-            accumulation = accumulation or max(run.processes.gather(fitting))
+            global_batch = size * (accumulation or 1) * processes.count
+        elif not accumulation:
+            tokens = global_batch / processes.count * min(1.3 * rows.lengths.mean(), rows.longest)
+            at_once = costs.most_tokens_at_once(self.plan.model.config, processes.device, self.run.context.dtype)
+            accumulation = max(processes.gather(math.ceil(tokens / at_once)))
         return StepSampler(
-            len(self.samples),
-            global_batch,
-            accumulation or 1,
-            run.processes.rank,
-            ranks,
-            run.data_seed,
-            shuffle=options.get("train_sampling_strategy") != "sequential",
+            samples=len(rows),
+            global_batch=global_batch,
+            accumulation=accumulation or 1,
+            ranks=processes.count,
             drop_last=options.get("dataloader_drop_last", False),
         )
 
-    def _best(self, options: dict[str, Any]) -> KeepBest | None:
-        metric = (options.get("metric_for_best_model") or "loss").removeprefix("eval_")
-        if self.metrics and metric not in self.metrics:
-            raise InputError(f"--metric_for_best_model must be one of: {', '.join(self.metrics)}.")
-        if options.get("metric_for_best_model") and options.get("greater_is_better") is None:
-            options["greater_is_better"] = not metric.endswith(("loss", "rmse", "mae", "perplexity"))
-        greater = bool(options.get("greater_is_better"))
-        return KeepBest(metric, greater) if options.pop("load_best_model_at_end", False) and self.metrics else None
-
-    def _settle_intervals(self, options: dict[str, Any]) -> None:
+    def _intervals(self, options: dict[str, Any]) -> dict[str, Any]:
         """Every interval becomes one of steps: a checkpoint then never falls between a step and its evaluation."""
-        self.by_itself = {
-            kind for kind in ("logging", "eval") if not {f"{kind}_steps", f"{kind}_strategy"} & {*options}
-        }
-        options.setdefault("save_total_limit", 2)
+        settled: dict[str, Any] = {"save_total_limit": 2, "save_steps": 50_000, "eval_steps": _ENDLESS}
+        settled = {name: options.get(name, usual) for name, usual in settled.items()}
         for kind in ("logging", "eval", "save"):
             steps, strategy = f"{kind}_steps", f"{kind}_strategy"
-            options.setdefault(strategy, "no" if kind == "logging" and steps not in options else "steps")
-            if options[strategy] == "epoch":
-                options |= {strategy: "steps", steps: self.sampler.steps}
             if options.get(steps, 1) <= 0 or options.get(steps, 1) < 1 and options["max_steps"] == _ENDLESS:
                 raise InputError(f"--{steps} must be a number of steps, or a share of a known number of steps.")
-        options.setdefault("save_steps", 50_000)
-        if "eval" in self.by_itself:
-            options["eval_steps"] = _ENDLESS  # Pace evaluates with each timed checkpoint, and at the end
-        if not self.metrics:
-            options["eval_strategy"] = "no"
-            self.by_itself.discard("eval")
+            settled[strategy] = options.get(strategy, "steps")
+            if settled[strategy] == "epoch":
+                settled |= {strategy: "steps", steps: self.sampler.steps}
+        if not {"logging_steps", "logging_strategy"} & options.keys():
+            settled |= {"logging_strategy": "no", "logs_per_run": _LOGS_PER_RUN}
+        if self.plan.eval_rows is None:
+            settled["eval_strategy"] = "no"
+        elif not {"eval_steps", "eval_strategy"} & options.keys():
+            settled["eval_with_timed_saves"] = True
+        elif "eval_steps" not in options and options["eval_strategy"] == "steps":
+            del settled["eval_steps"]  # Trainer then takes logging_steps
+        return settled
+
+    def _best_metric(self, options: dict[str, Any]) -> dict[str, Any]:
+        metric = options.get("metric_for_best_model") or ("loss" if options.get("load_best_model_at_end") else None)
+        if metric is None:
+            return {}
+        metric, known = metric.removeprefix("eval_"), self.plan.metric_names
+        if self.plan.eval_rows is not None and metric not in known:
+            raise InputError(f"--metric_for_best_model must be one of: {', '.join(known)}.")
+        greater = options.get("greater_is_better")
+        if greater is None:
+            greater = not metric.endswith(("loss", "rmse", "mae", "perplexity"))
+        return {"metric_for_best_model": metric, "greater_is_better": greater}
+
+    def _is_worth_compiling(self, steps: int) -> bool:
+        plan, processes = self.plan, self.run.processes
+        tokens = steps * plan.train_rows.lengths.sum() / self.sampler.steps / processes.count
+        flops = tokens * costs.flops_per_token(plan.model.config, plan.collator.target_share)
+        seconds = min(flops / rough_flops(processes.device, self.run.context.dtype), 60 * (plan.minutes or math.inf))
+        return costs.worth_compiling(seconds, plan.model.config, processes.device)
 
     @property
     def summary(self) -> dict[str, Any]:
-        length = {"max_minutes": self.minutes} if self.minutes else {}
-        if self.args.max_steps != _ENDLESS:
-            length |= {"steps": self.args.max_steps, "epochs": round(self.args.max_steps / self.sampler.steps, 2)}
+        args, device = self.args, self.run.processes.device.type
+        length = {"max_minutes": args.max_minutes} if args.max_minutes else {}
+        if args.max_steps != _ENDLESS:
+            length |= {"steps": args.max_steps, "epochs": round(args.max_steps / self.sampler.steps, 2)}
         return {
             **length,
             "global_batch": self.sampler.global_batch,
             "accumulation": self.sampler.accumulation,
             "processes": self.sampler.ranks,
-            "optimizer": self.args.optim.value if self.fast_path.optimizer == "trainer" else self.fast_path.optimizer,
-            "learning_rate": self.args.learning_rate,
-            "device": self.run.device.type,
-            "precision": str(self.run.dtype).removeprefix("torch."),
-            "cuda_graphs": self.fast_path.cuda_graphs,
-            "compiled": self.fast_path.compile,
+            "optimizer": args.optim.value if not args.fused_optimizer else "muon" if args.muon else "adamw",
+            "learning_rate": args.learning_rate,
+            "device": device,
+            "precision": str(self.run.context.dtype).removeprefix("torch."),
+            "cuda_graphs": device == "cuda" and args.cuda_graphs is not False and not self.plan.model.config.backbone,
+            "compiled": args.torch_compile,
         }
 
-    def inference(self, model: torch.nn.Module) -> Inference:
-        return Inference(model, self.run.dtype, self.run.processes, self.training.get("per_device_eval_batch_size"))
-
-    def trainer(
-        self,
-        model: torch.nn.Module,
-        tokenizer: PreTrainedTokenizerBase,
-        loss: Loss,
-        evaluator: Callable[[], dict[str, float]] | None = None,
-    ) -> PackedTrainer:
+    def train(self, checkpoint: Path | None, callbacks: list | None = None) -> tuple[PackedTrainer, dict[str, float]]:
+        """Returns the figures of training, and those of validation for the weights that the model ends with."""
+        plan = self.plan
         logger.info("Training with  %s", describe(self.summary))
-        if not self.metrics and self.folder == self.run.path:
+        if plan.eval_rows is None and not self.prepares:
             logger.info("Nothing is held out, so nothing is validated. --validation_file gives data for that.")
-        return PackedTrainer(
-            model,
+        if plan.initialize and not checkpoint:
+            self.args.seconds_spent = self.run.processes.on_main(self._initialize)
+        trainer = PackedTrainer(
+            plan.model,
             self.args,
-            train_dataset=packed(self.samples, self.config, self.run.device, self.target_share),
-            processing_class=tokenizer,
-            loss=loss,
-            sampler=self.sampler,
-            fast_path=self.fast_path,
-            processes=self.run.processes,
-            pace=Pace(self.run.processes, self.minutes, self.run.arguments.save_minutes or 10, self.by_itself),
-            evaluator=evaluator if self.metrics else None,
-            best=self.best,
-            checkpoints=Checkpoints(self.folder, self.run.start.run_id),
-            sized_by_user="per_device_train_batch_size" in self.training,
+            data_collator=plan.collator,
+            train_dataset=plan.train_rows,
+            eval_dataset=plan.eval_rows,
+            compute_metrics=plan.compute_metrics,
+            callbacks=callbacks,
+            objective=plan.objective,
         )
+        results = trainer.train(checkpoint).metrics
+        if plan.eval_rows is not None:
+            logged = (entry for entry in trainer.state.log_history if entry["step"] == trainer.final_step)
+            found = next((entry for entry in logged if "eval_loss" in entry), None) or trainer.evaluate()
+            is_a_score = [name.startswith("eval_") and not name.endswith(("_runtime", "_per_second")) for name in found]
+            results |= dict(compress(found.items(), is_a_score))
+        return trainer, results
+
+    def _initialize(self) -> float:
+        """The other processes get these weights from the trainer."""
+        assert self.plan.initialize is not None
+        start = time.monotonic()
+        self.plan.initialize(self.run.path / ADAPTED)
+        return time.monotonic() - start

@@ -1,1 +1,1 @@
-"""The Trainer subclass and what it needs. Knows no file format."""
+"""PackedTrainer, and what it needs. Knows no file format."""

@@ -1,44 +1,51 @@
-"""The Trainer that both jobs run through."""
+"""The Trainer that all jobs run through."""
 
+import copy
 import json
 import logging
+import math
 import signal
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
+from safetensors.torch import load_model, save_model
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader
-from transformers import PrinterCallback, Trainer, TrainingArguments
+from transformers import EvalPrediction, PrinterCallback, TrainerState, TrainingArguments
+from transformers.trainer_callback import ExportableState
+from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
-from bert_hf.data.batches import PackedData, StepSampler
+from bert_hf.data.batches import Batches, StepSampler, layout_for
+from bert_hf.data.collators import PackingCollator
+from bert_hf.data.rows import Rows
 from bert_hf.errors import InputError, RunStopped
-from bert_hf.training.best import KeepBest
-from bert_hf.training.checkpoints import Checkpoints, step_of
-from bert_hf.training.gradients import Gradients, Loss
-from bert_hf.training.graphs import Replayer
-from bert_hf.training.optimizer import FusedOptimizer
-from bert_hf.training.pace import STOP_SIGNALS, Pace, Progress
+from bert_hf.inference.runner import Runner
+from bert_hf.keywords import errors_naming
+from bert_hf.training import evaluation
+from bert_hf.training.arguments import FastPathOptions, check_arguments, compute_dtype, memory_advice
+from bert_hf.training.best import BestWeights
+from bert_hf.training.checkpoints import Checkpoints, is_intact, step_of
+from bert_hf.training.clock import STOP_SIGNALS, Clock, Progress
+from bert_hf.training.fast.gradients import Gradients
+from bert_hf.training.fast.graphs import Replayer
+from bert_hf.training.fast.optimizer import FusedOptimizer
+from bert_hf.training.fit_to_model import check_model, objective_for, rows_for
+from bert_hf.training.objectives import Objective
 from bert_hf.training.processes import Processes
 from bert_hf.training.progress_bar import ProgressBar
+from bert_hf.training.trainer_hooks import HookedTrainer, check_hooks, use_one_gpu
 
 logger = logging.getLogger(__name__)
 _STEPS_AHEAD = 3  # how far the host may run ahead of the GPU; any further, and its clock would mislead
-
-
-@dataclass
-class FastPath:
-    dtype: torch.dtype = torch.float32
-    optimizer: str = "adamw"  # "adamw" or "muon", fused with clipping; "trainer" leaves it to --optim
-    cuda_graphs: bool = False
-    compile: bool = False
+_HELPER_WEIGHTS = "objective.safetensors"
 
 
 def _leave_signals_to_the_trainer(_worker: int) -> None:
@@ -46,126 +53,260 @@ def _leave_signals_to_the_trainer(_worker: int) -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
-class PackedTrainer(Trainer):
-    """Trains on packed batches, from CUDA graphs where it can, and resumes from its own atomic checkpoints."""
+class PackedTrainer(HookedTrainer):
+    """A `Trainer` for bert-hf's models, with the whole fast path and checkpoints that resume exactly.
 
+    It builds each batch at once from the data set's Arrow columns, fuses the loss and the optimiser's step, and on a
+    GPU replays steps from CUDA graphs. What it cannot honour, it refuses.
+
+    Args:
+        model: One of bert-hf's models. `bert_hf.load_model` makes one from a Hub encoder.
+        args: `TrainingArguments`; or `PackedTrainingArguments`, which adds Muon and a time budget.
+        data_collator: A `MaskingCollator` or a `PackingCollator`; by default the latter, on `processing_class`.
+        train_dataset: Tokenized rows: a `datasets.Dataset`, or a sequence of dicts. So is `eval_dataset`.
+        objective: What to train for. By default the model's own loss.
+
+        The others are Trainer's.
+
+    Example:
+        >>> trainer = PackedTrainer(model, args, MaskingCollator(tokenizer), tokenized["train"], tokenized["test"])
+        >>> trainer.train()
+        >>> trainer.evaluate()["eval_mlm_loss"]
+    """
+
+    model: Any
+    model_init: Callable | None
     optimizer: Any  # accelerate's wrapper, once training has begun
-    control: Any
+    state: TrainerState
+    is_in_train: bool
 
+    @errors_naming(keywords=True)
     def __init__(
         self,
-        model: nn.Module,
-        args: TrainingArguments,
+        model: nn.Module | None = None,
+        args: TrainingArguments | None = None,
+        data_collator: PackingCollator | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        model_init: Callable | None = None,
+        compute_loss_func: Callable | None = None,
+        compute_metrics: Callable[[EvalPrediction], dict] | None = None,
+        callbacks: list | None = None,
+        optimizers: tuple = (None, None),
+        optimizer_cls_and_kwargs: tuple | None = None,
+        preprocess_logits_for_metrics: Callable | None = None,
         *,
-        loss: Loss,
-        sampler: StepSampler,
-        fast_path: FastPath,
-        processes: Processes,
-        pace: Pace,
-        checkpoints: Checkpoints,
-        evaluator: Callable[[], dict[str, float]] | None = None,
-        best: KeepBest | None = None,
-        sized_by_user: bool = True,
-        **kwargs: Any,
+        objective: Objective | None = None,
     ) -> None:
-        self.loss, self.sampler, self.fast_path, self.processes = loss, sampler, fast_path, processes
-        self.pace, self.evaluator, self.best = pace, evaluator, best
-        self.folder, self.checkpoints, self.sized_by_user = Path(args.output_dir), checkpoints, sized_by_user
-        callbacks = [pace, *([best] if best else []), *([ProgressBar(pace)] if processes.is_main else [])]
-        # Trainer only asks whether there is an evaluation set; the evaluator holds the data.
-        super().__init__(model, args, eval_dataset=evaluator, callbacks=callbacks, **kwargs)
+        check_hooks()
+        args = copy.copy(args or TrainingArguments("tmp_trainer"))
+        self.options = FastPathOptions.of(args)
+        check_arguments(args, self.options, has_own_optimizer=bool(optimizers[0] or optimizer_cls_and_kwargs))
+        args.logging_nan_inf_filter = False  # it waits for the GPU at every step, and here such a loss stops the run
+        if args.n_gpu > 1:
+            logger.warning("Using one of %d GPUs. `accelerate launch --multi_gpu` uses them all.", args.n_gpu)
+            use_one_gpu(args)
+        if data_collator is None and processing_class is not None:
+            data_collator = PackingCollator(processing_class)
+        if not isinstance(data_collator, PackingCollator):
+            raise InputError("Pass a MaskingCollator or a PackingCollator as data_collator.")
+
+        self.processes = Processes(use_cpu=args.device.type == "cpu")
+        self.clock = Clock(self.processes, self.options)
+        self.checkpoints = Checkpoints(Path(args.output_dir), self.options.run_id)
+        self.dtype = compute_dtype(args)
+        super().__init__(
+            model=model,
+            args=args,
+            data_collator=data_collator,
+            train_dataset=train_dataset,
+            eval_dataset=eval_dataset,
+            processing_class=processing_class or data_collator.tokenizer,
+            model_init=model_init,
+            compute_loss_func=compute_loss_func,
+            compute_metrics=compute_metrics,
+            callbacks=[self.clock, *(callbacks or ())],
+            optimizers=optimizers,
+            optimizer_cls_and_kwargs=optimizer_cls_and_kwargs,
+            preprocess_logits_for_metrics=preprocess_logits_for_metrics,
+        )
+        # Trainer's bar counts steps, of which a run that the clock ends has no known number.
         self.remove_callback(PrinterCallback if args.disable_tqdm else transformers.trainer.DEFAULT_PROGRESS_CALLBACK)
-        if processes.count > 1:
-            for weight in model.parameters():
-                torch.distributed.broadcast(weight.data, src=0)
-            torch.manual_seed(args.seed + processes.rank)  # or every rank would drop out the same places
-        replayer = Replayer(processes.device, fast_path.cuda_graphs)
-        accumulate = args.gradient_accumulation_steps > 1
-        scaler = self.accelerator.scaler
-        self.gradients = Gradients(model, loss, fast_path.dtype, replayer, accumulate, scaler, fast_path.compile)
-        self._in_flight: deque[torch.cuda.Event] = deque()
-        self._first_step = self._logged_step = 0
-        self._unlogged = np.zeros(len(loss.names))
+        if self.processes.is_main:
+            self.add_callback(ProgressBar(self.clock))
+        check_model(self.model, args, self.options)
+        if objective and compute_loss_func:
+            raise InputError("objective and compute_loss_func each set the loss. Leave one out.")
+        self._given_objective, self._makes_optimizer = objective, optimizers[0] is None
+        self._rows: dict[int, tuple[Any, Rows]] = {}  # of the data sets that are read again and again
+        self.best = BestWeights(args)
 
-    def fit(self, checkpoint: Path | None) -> dict[str, float]:
-        """Trains to the end, from `checkpoint` if there is one. Returns the training's figures."""
-        if checkpoint:
-            logger.info("Resuming from %s", checkpoint)
-        try:
-            with self.pace.catching_signals():
-                self.train(resume_from_checkpoint=checkpoint and str(checkpoint))
-        except torch.OutOfMemoryError as error:
-            raise RunStopped(self._memory_advice()) from error
-        finally:
-            self.model.eval()  # which also frees dropout's masks
-            self.gradients.uncompile()
-            self.gradients.replayer.release()
-        if self.pace.interrupted:
-            raise RunStopped(f"Stopped and saved at step {self.state.global_step}. The same command resumes the run.")
-        if self.best:
-            self.best.restore(self.model)
-        self._collect_losses()
-        progress = self.pace.progress
-        return {
-            "train_loss": progress.loss_sum / self.state.global_step,
-            "train_steps": self.state.global_step,
-            "train_epochs": self.state.global_step / self.sampler.steps,
-            "train_tokens": progress.tokens,
-            "train_runtime": progress.seconds,
-            "train_tokens_per_second": progress.tokens / progress.seconds,
-        }
+    # Data
 
-    def _memory_advice(self) -> str:
-        size, accumulation = self.sampler.batch_size, self.sampler.accumulation
-        advice = "--gradient_checkpointing true, a lower --max_seq_length or a smaller model"
-        if size > 1 and not self.sized_by_user:
-            advice = f"--gradient_accumulation_steps {2 * accumulation}, which keeps the global batch; or {advice}"
-        elif size > 1:
-            smaller = max(part for part in range(1, size // 2 + 1) if size % part == 0)
-            flags = f"--per_device_train_batch_size {smaller} --gradient_accumulation_steps"
-            advice = f"{flags} {accumulation * size // smaller}, which keeps the global batch; or {advice}"
-        return f"The GPU ran out of memory. Run the same command with {advice}."
+    def _batches(self, dataset: Any, collator: PackingCollator, seed: int = 0) -> Batches:
+        if id(dataset) not in self._rows:
+            rows = rows_for(self.model, collator, dataset)
+            own = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
+            if not any(dataset is other for other in (self.train_dataset, *own)):
+                return Batches(rows, collator, layout_for(self.model), seed)
+            self._rows[id(dataset)] = dataset, rows  # kept with its data set, so that the id stays its own
+        return Batches(self._rows[id(dataset)][1], collator, layout_for(self.model), seed)
 
-    # Batches
+    def _objective_on(self, data: Batches) -> Objective:
+        smoothing = self.args.label_smoothing_factor
+        objective = self._given_objective or objective_for(self.model, data, smoothing, self.compute_loss_func)
+        return objective.to(self.model.device)
 
     def get_train_dataloader(self) -> DataLoader:
-        data: PackedData = self.train_dataset
+        args = self.args
+        if self.train_dataset is None:
+            raise InputError("Training needs a train_dataset.")
+        seed = args.seed if args.data_seed is None else args.data_seed
+        data = self._batches(self.train_dataset, self.data_collator, seed)
+        accumulation, ranks = args.gradient_accumulation_steps, self.processes.count
+        sampler = StepSampler(
+            samples=len(data),
+            global_batch=self.options.global_batch_size or args.per_device_train_batch_size * accumulation * ranks,
+            accumulation=accumulation,
+            rank=self.processes.rank,
+            ranks=ranks,
+            seed=seed,
+            shuffle=args.train_sampling_strategy != "sequential",
+            drop_last=args.dataloader_drop_last,
+        )
+        self.clock.sampler = self.sampler = sampler
         return DataLoader(
             data,  # type: ignore[arg-type]
-            batch_sampler=self.sampler,  # type: ignore[arg-type]
+            batch_sampler=sampler,  # type: ignore[arg-type]
             collate_fn=dict,  # type: ignore[arg-type]
-            num_workers=self.args.dataloader_num_workers,
-            prefetch_factor=self.args.dataloader_prefetch_factor,
-            persistent_workers=self.args.dataloader_persistent_workers,
-            multiprocessing_context=self.args.dataloader_multiprocessing_context,
+            num_workers=args.dataloader_num_workers,
+            prefetch_factor=args.dataloader_prefetch_factor,
+            persistent_workers=args.dataloader_persistent_workers,
+            multiprocessing_context=args.dataloader_multiprocessing_context,
             worker_init_fn=_leave_signals_to_the_trainer,
             generator=torch.Generator(),  # the global one must advance alike with and without a resume
         )
 
-    def _run_epoch(self, **kwargs: Any) -> None:
-        self.sampler.epoch = kwargs["epoch"]
-        if not self.control.should_training_stop:  # as it is on resuming from the checkpoint of the very last step
-            super()._run_epoch(**kwargs)
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Batches:
+        if eval_dataset is None or isinstance(eval_dataset, str):
+            eval_dataset = self.eval_dataset[eval_dataset] if eval_dataset else self.eval_dataset
+        if eval_dataset is None:
+            raise InputError("There is no data to evaluate on. Pass an eval_dataset.")
+        return self.get_test_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Batches:
+        """Masks for evaluation are always the same, whatever the run's seed."""
+        return self._batches(test_dataset, self.data_collator.for_evaluation())
 
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: Any) -> tuple[list, None]:
         """A step's batches, each told the step's loss denominators, which cover all batches on all ranks."""
-        batches = [next(epoch_iterator) for _ in range(num_batches)]
-        totals = np.zeros(1 + len(self.loss.names))
+        batches, objective = [next(epoch_iterator) for _ in range(num_batches)], self.gradients.objective
+        totals = np.zeros(1 + len(objective.names))
         for batch in filter(None, batches):
-            totals += [batch["lengths"].sum(), *self.loss.counts(batch)]
+            counts = objective.counts(batch)
+            totals += [batch["lengths"].sum(), *(counts[name] for name in objective.names)]
         totals = self.processes.sum(totals)
-        self.pace.progress.tokens += int(totals[0])
-        counts = np.maximum(totals[1:], 1).astype(np.float32)
-        return [batch | {"counts": counts} for batch in batches], None
+        self.clock.progress.tokens += int(totals[0])
+        denominators = np.maximum(totals[1:], 1).astype(np.float32)
+        return [batch | {"counts": denominators} for batch in batches], None
 
-    # The step
+    # Training
 
-    def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> nn.Module:
-        return self.gradients
+    @errors_naming(keywords=True)
+    def train(
+        self, resume_from_checkpoint: Any = None, trial: Any = None, ignore_keys_for_eval: Any = None
+    ) -> TrainOutput:
+        """As Trainer's. SIGTERM or Ctrl-C saves a checkpoint at the next step, and raises `RunStopped`."""
+        if trial is not None:
+            raise InputError("PackedTrainer has no hyperparameter search. Make a trainer for each trial.")
+        checkpoint = self._checkpoint_to_resume(resume_from_checkpoint)
+        model_init = self.model_init
+        if model_init is not None:  # called here, since the gradients' buffers are made for its model
+            transformers.set_seed(self.args.seed)
+            self.model, self.model_init = self.call_model_init().to(self.args.device), None
+        self._prepare_the_step()
+        try:
+            if checkpoint and self._ends_training(checkpoint):  # Trainer would take one more step
+                self.read_checkpoint(checkpoint)
+                self.state = TrainerState.load_from_json(str(checkpoint / "trainer_state.json"))
+            else:
+                with self.clock.catching_signals():
+                    super().train(checkpoint and str(checkpoint), ignore_keys_for_eval=ignore_keys_for_eval)
+            self._stop_unless_finite(with_weights=True)
+        except torch.OutOfMemoryError as error:
+            raise RunStopped(memory_advice(self.sampler, self.options)) from error
+        finally:
+            self.model_wrapped, self.model_init, self.is_in_train = self.model, model_init, False
+            self.gradients.release()
+        if self.clock.interrupted:
+            raise RunStopped(f"Stopped and saved at step {self.state.global_step}. The run can resume from there.")
+        self.best.restore(self.model)
+        self._collect_losses()
+        return self._summary()
+
+    def _checkpoint_to_resume(self, asked: Any) -> Path | None:
+        if not asked:
+            return None
+        checkpoint = self.processes.on_main(self.checkpoints.latest) if asked is True else Path(asked)
+        if checkpoint is None or not self.processes.on_main(lambda: is_intact(checkpoint)):
+            raise InputError(f"{checkpoint or self.args.output_dir} holds no whole checkpoint of a PackedTrainer.")
+        logger.info("Resuming from %s", checkpoint)
+        return checkpoint
+
+    def _ends_training(self, checkpoint: Path) -> bool:
+        args, share = self.args, json.loads((checkpoint / "progress.json").read_text())["share"]
+        steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * self.sampler.steps)
+        return step_of(checkpoint) >= steps or bool(self.options.max_minutes) and share >= 1
+
+    def _prepare_the_step(self) -> None:
+        args, processes = self.args, self.processes
+        data: Any = self.get_train_dataloader().dataset
+        objective = self._objective_on(data)
+        if not self._given_objective and "labels" not in data.batch(np.arange(1)):
+            raise InputError("The rows of train_dataset have no labels. Name their column `label` or `labels`.")
+        has_graphs = self.options.cuda_graphs is not False and self.model.config.backbone is None
+        self.gradients = Gradients(
+            self.model,
+            objective,
+            self.dtype,
+            Replayer(processes.device, has_graphs),
+            accumulate=args.gradient_accumulation_steps > 1,
+            scaler=self.accelerator.scaler,
+            compiled=args.torch_compile,
+        )
+        self.model_wrapped = self.gradients  # where Trainer would put DistributedDataParallel
+        if processes.count > 1:
+            for weight in self.gradients.parameters():
+                torch.distributed.broadcast(weight.data, src=0)
+            torch.manual_seed(args.seed + processes.rank)  # or every rank would drop out the same places
+        if self._makes_optimizer:
+            self.optimizer = None
+        self.best, self.clock.progress = BestWeights(args), Progress(seconds=self.options.seconds_spent)
+        self._in_flight: deque[torch.cuda.Event] = deque()
+        self._first_step = self._logged_step = 0
+        self._unlogged = np.zeros(len(objective.names))
+
+    def _summary(self) -> TrainOutput:
+        progress, steps = self.clock.progress, self.state.global_step
+        figures = {
+            "train_loss": progress.loss_sum / max(1, steps),
+            "train_steps": steps,
+            "train_epochs": steps / self.sampler.steps,
+            "train_tokens": progress.tokens,
+            "train_runtime": progress.seconds,
+            "train_tokens_per_second": progress.tokens_per_second,
+        }
+        return TrainOutput(steps, figures["train_loss"], figures)
+
+    @property
+    def final_step(self) -> int:
+        """The step whose weights the model has after training."""
+        return self.state.best_global_step if self.best.weights else self.state.global_step
 
     def training_step(self, model: nn.Module, inputs: dict[str, np.ndarray], num_items_in_batch: Any = None) -> Tensor:
         if not self.model.training:
-            self.model.train()
+            self.gradients.train()
         if hasattr(self.optimizer.optimizer, "train"):  # schedule-free optimisers
             self.optimizer.train()
         loss = self.gradients.add(inputs)
@@ -184,46 +325,30 @@ class PackedTrainer(Trainer):
         return 0
 
     def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
-        if self.fast_path.optimizer != "trainer":
-            decayed = self.get_decay_parameter_names(self.model)
-            self.optimizer = FusedOptimizer(self.gradients, self.args, decayed, self.fast_path.optimizer == "muon")
-        return super().create_optimizer()
+        """Trainer's default, AdamW, runs fused with the clipping. Any other optimiser is Trainer's own."""
+        if self.optimizer is None and self.optimizer_cls_and_kwargs is None and self.options.fuses(self.args):
+            decayed = self.get_decay_parameter_names(self.gradients)
+            self.optimizer = FusedOptimizer(self.gradients, self.args, decayed, self.options.muon)
+        return super().create_optimizer(self.gradients if self._has_helper_weights else None)
 
-    def _clip_grad_norm(self, model: nn.Module) -> Tensor:
-        if self.fast_path.optimizer == "trainer":
-            return super()._clip_grad_norm(model)
-        self.accelerator.unscale_gradients()
-        return self.optimizer.optimizer.gradient_norm  # filled in by the step, which also clips
+    @property
+    def _has_helper_weights(self) -> bool:
+        return bool(self.gradients.objective.state_dict())
+
+    def norm_clipped_in_the_step(self) -> Tensor | None:
+        optimizer = self.optimizer.optimizer
+        return optimizer.gradient_norm if isinstance(optimizer, FusedOptimizer) else None
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
-        """Under a time budget, the schedule is read at the run's share of the budget and not at its step."""
         scheduler = super().create_scheduler(num_training_steps, optimizer)
-        if not self.pace.budget or not isinstance(scheduler, LambdaLR):
-            return scheduler
-        counted_warmup = self.args.warmup_steps if self.args.warmup_steps >= 1 else 0
-        endless = self.args.lr_scheduler_type == "inverse_sqrt" and counted_warmup
-        factor = scheduler.lr_lambdas[0]
-
-        def by_the_clock(step: int) -> float:
-            share, place = self.pace.progress.share, float(step)
-            if share * num_training_steps > step + 1:  # the clock is ahead: a counted warm-up ends within a tenth
-                place = max(place, 10 * share * counted_warmup)
-                if not endless and place >= counted_warmup:
-                    place = max(counted_warmup, share * num_training_steps)
-            return factor(place)  # type: ignore[arg-type]
-
-        scheduler.lr_lambdas = [by_the_clock] * len(scheduler.lr_lambdas)
+        if self.options.max_minutes and isinstance(scheduler, LambdaLR):
+            self.clock.drive(scheduler, self.args, num_training_steps)
         return scheduler
 
     # Logs and evaluation
 
-    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
-        control = self.control
-        if control.should_log or control.should_save or control.should_evaluate or control.should_training_stop:
-            self._stop_unless_finite(with_weights=control.should_save or control.should_training_stop)
-            super()._maybe_log_save_evaluate(*args, **kwargs)
-
     def _stop_unless_finite(self, with_weights: bool) -> None:
+        """Asked only when something is logged or saved, since it waits for the GPU."""
         gradients, bad_step = self.gradients, None
         if not gradients.all_finite:
             bad_step = self._first_step + int(gradients.finite_batches) // self.sampler.accumulation + 1
@@ -241,76 +366,87 @@ class PackedTrainer(Trainer):
         totals = self.processes.sum(self.gradients.totals.cpu().numpy().astype(np.float64))
         self.gradients.totals.zero_()
         self._unlogged += totals
-        self.pace.progress.loss_sum += totals.sum()
+        self.clock.progress.loss_sum += totals.sum()
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        if "loss" in logs:
+        if "loss" in logs and self.is_in_train and self.state.global_step > self._logged_step:
+            self._stop_unless_finite(with_weights=False)
             steps, self._logged_step = self.state.global_step - self._logged_step, self.state.global_step
             self._collect_losses()
             parts, self._unlogged = self._unlogged / steps, np.zeros_like(self._unlogged)
-            speed = self.pace.progress.tokens / self.pace.progress.seconds
-            logs |= dict(zip(self.loss.names, parts.tolist(), strict=True)) | {"tokens_per_second": speed}
+            logs |= dict(zip(self.gradients.objective.names, parts.tolist(), strict=True))
+            logs["tokens_per_second"] = self.clock.progress.tokens_per_second
         super().log(logs, start_time)
 
-    def evaluate(self, *_: Any, **__: Any) -> dict[str, float]:
-        if self.evaluator is None:
-            raise InputError("There is no validation data to evaluate on. Pass --validation_file.")
-        if hasattr(self.optimizer, "eval"):
-            self.optimizer.eval()
-        metrics = {f"eval_{name}": value for name, value in self.evaluator().items()}
-        self.log(dict(metrics))
-        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+    @errors_naming(keywords=True)
+    def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> dict:
+        """As Trainer's. For MLM, `compute_metrics` gets the logits and the labels of the masked tokens alone."""
+        if self.is_in_train:
+            self._stop_unless_finite(with_weights=True)
+        metrics = super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
+        if self.is_in_train and (eval_dataset is None or isinstance(eval_dataset, str)):
+            self.best.consider(self.model, self.state, metrics)  # after the callbacks, which compare with the old best
         return metrics
 
-    def final_metrics(self) -> dict[str, float]:
-        """The validation metrics of the weights that the run ends with, from the log if they stand there."""
-        step = self.state.best_global_step or self.state.global_step
-        for entry in self.state.log_history:
-            if entry["step"] == step and "eval_loss" in entry:
-                return {name: value for name, value in entry.items() if name.startswith("eval_")}
-        return self.evaluate()
-
-    def _determine_best_metric(self, **_: Any) -> bool:
-        """KeepBest does this, also for checkpoints that are saved by the clock."""
-        return False
+    def evaluation_loop(
+        self,
+        dataloader: Batches,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: Any = None,
+        metric_key_prefix: str = "eval",
+    ) -> EvalLoopOutput:
+        if hasattr(self.optimizer, "eval"):  # schedule-free optimisers
+            self.optimizer.eval()
+        batch_size = None if self.options.eval_batches_by_tokens else self.args.per_device_eval_batch_size
+        found = evaluation.evaluate(
+            Runner(self.model, self.dtype, self.processes, batch_size),
+            dataloader,
+            self._objective_on(dataloader),
+            with_predictions=not (prediction_loss_only or self.args.prediction_loss_only),
+            preprocess=self.preprocess_logits_for_metrics,
+        )
+        if self.compute_metrics and found.labels is not None:
+            found.metrics |= self.compute_metrics(EvalPrediction(found.predictions, found.labels))
+        prefix, metrics = f"{metric_key_prefix}_", transformers.trainer_utils.denumpify_detensorize(found.metrics)
+        metrics = {prefix + name.removeprefix(prefix): value for name, value in metrics.items()}
+        return EvalLoopOutput(found.predictions, found.labels, metrics, len(dataloader))
 
     # Checkpoints
 
-    def save_model(self, output_dir: str | Path | None = None, _internal_call: bool = False) -> None:
-        """The model and its tokenizer, without the pickled arguments that Trainer would add."""
-        if self.processes.is_main:
-            self.model.save_pretrained(output_dir or self.folder)
-            self.processing_class.save_pretrained(output_dir or self.folder)
+    def write_model(self, folder: Path) -> None:
+        """The model and its tokenizer, without the pickled arguments that `save_model` adds."""
+        self.model.save_pretrained(folder)
+        self.processing_class.save_pretrained(folder)
 
-    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        def write(staged: Path) -> None:
-            self._save_rng_state(str(staged))
-            if self.processes.is_main:
-                self.save_model(str(staged))
-                self._save_optimizer_and_scheduler(str(staged))
-                self._save_scaler(str(staged))
-                self.state.save_to_json(str(staged / "trainer_state.json"))
-                (staged / "progress.json").write_text(json.dumps(asdict(self.pace.progress)))
-                if self.best:
-                    self.best.save(staged)
+    def write_checkpoint(self) -> None:
+        def write(folder: Path) -> None:
+            self.write_trainers_state(folder)
+            if not self.processes.is_main:
+                return
+            self.write_model(folder)
+            for callback in self.callback_handler.callbacks:
+                if isinstance(callback, ExportableState):
+                    self.state.stateful_callbacks[type(callback).__name__] = callback.state()
+            self.state.save_to_json(str(folder / "trainer_state.json"))
+            (folder / "progress.json").write_text(json.dumps(asdict(self.clock.progress)))
+            self.best.save(folder)
+            if self._has_helper_weights:
+                save_model(self.gradients.objective, str(folder / _HELPER_WEIGHTS))
 
+        self._stop_unless_finite(with_weights=True)
         self._collect_losses()
         writing = self.checkpoints.writing(self.state.global_step, self.args.save_total_limit)
         with ExitStack() as on_main:
-            staged = self.processes.on_main(lambda: on_main.enter_context(writing))
-            self.processes.together(lambda: write(staged))
+            folder = self.processes.on_main(lambda: on_main.enter_context(writing))
+            self.processes.together(lambda: write(folder))
             self.processes.on_main(on_main.close)
 
-    def _load_scaler(self, checkpoint: str | None) -> None:
-        """A run that began in fp16 may go on where nothing is scaled."""
-        if self.accelerator.scaler is not None:
-            super()._load_scaler(checkpoint)
-
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+    def read_checkpoint(self, checkpoint: Path) -> None:
         """Strictly: Trainer's own loading passes over weights that it does not find."""
-        checkpoint = Path(resume_from_checkpoint)
         self.model.load_state_dict(type(self.model).from_pretrained(checkpoint).state_dict())
-        self.pace.progress = Progress(**json.loads((checkpoint / "progress.json").read_text()))
+        if self._has_helper_weights:
+            load_model(self.gradients.objective, checkpoint / _HELPER_WEIGHTS)
+        self.clock.progress = Progress(**json.loads((checkpoint / "progress.json").read_text()))
         self._first_step = self._logged_step = step_of(checkpoint)
-        if self.best:
-            self.best.load(checkpoint)
+        self.best.load(checkpoint)

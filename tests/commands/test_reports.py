@@ -10,7 +10,8 @@ from bert_hf.arguments import EvaluateArguments, PredictArguments
 from bert_hf.commands.evaluate import evaluate
 from bert_hf.commands.predict import predict
 from bert_hf.errors import InputError
-from bert_hf.training import metrics, plots
+from bert_hf.inference import metrics, plots
+from bert_hf.inference.decisions import decide
 from tests.commands.test_classify import LEARN, sentence
 from tests.support import CASES, answers, classify_tiny, finish, pretrain_tiny, read_csv, start, weights, write_rows
 
@@ -69,7 +70,7 @@ def test_guessing_is_told_from_learning(problem):
     for seed in range(20):
         rng = np.random.default_rng(seed)
         truth = rng.normal(size=(200, 1 if problem == "regression" else 3))
-        labels = metrics.decide(truth, problem)
+        labels = decide(truth, problem)
         for name, share in (("guess", 0), ("skill", 1)):
             called[name] += metrics.is_no_better_than_guessing(
                 share * truth + rng.normal(size=truth.shape), labels, problem

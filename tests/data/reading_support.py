@@ -8,7 +8,7 @@ from pathlib import Path
 import datasets
 import pytest
 
-from bert_hf.data.reading import Source, open_table, read_corpus, read_examples
+from bert_hf.files.reading import Source, open_table, read_corpus, read_examples
 
 CASES = Path(__file__).parents[1] / "cases"
 
@@ -49,7 +49,7 @@ def run_with_a_full_disk(statement, most_bytes):
     pytest.importorskip("resource")
     script = (
         "import random, resource, sys, openpyxl, pyarrow.parquet\n"
-        "from bert_hf.data.reading import *\nfrom bert_hf.data.writing import write_table\n"
+        "from bert_hf.files.reading import *\nfrom bert_hf.files.writing import write_table\n"
         f"resource.setrlimit(resource.RLIMIT_FSIZE, ({most_bytes}, {most_bytes}))\n"
         f"try: {statement}\nexcept OSError as error: sys.exit(str(error))"
     )

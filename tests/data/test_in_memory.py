@@ -7,9 +7,9 @@ import pytest
 
 from bert_hf.arguments import ClassifyArguments, FileArguments, PredictArguments
 from bert_hf.data.labels import MULTI_LABEL, Labels
-from bert_hf.data.reading import read_corpus, read_examples
-from bert_hf.data.writing import write_table
 from bert_hf.errors import InputError
+from bert_hf.files.reading import read_corpus, read_examples
+from bert_hf.files.writing import write_table
 from bert_hf.recipes import with_recipe
 from tests.data.reading_support import column, labelled
 

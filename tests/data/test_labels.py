@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from bert_hf.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, Labels, are_withheld
-from bert_hf.data.reading import Source, read_examples
 from bert_hf.errors import InputError
+from bert_hf.files.reading import Source, read_examples
 from tests.data.reading_support import CASES, source_of
 
 

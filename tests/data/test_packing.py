@@ -7,13 +7,13 @@ from bert_hf.data.ragged import IGNORED
 from tests.support import random_samples
 
 
-@pytest.mark.parametrize("few_shapes", [False, True])
-def test_every_token_and_target_is_laid_out_once(few_shapes):
+@pytest.mark.parametrize("layout", ["anywhere", "cpu", "gpu"])
+def test_every_token_and_target_is_laid_out_once(layout):
     rng = np.random.default_rng(0)
     for seed in range(60):
         longest = int(rng.choice([5, 64, 100, 700]))
         samples = random_samples(rng.integers(1, longest + 1, rng.integers(1, 40)), seed)
-        batch = Packer(0, longest, few_shapes, target_share=0.01)(samples)  # far fewer targets than there are
+        batch = Packer(0, longest, layout, target_share=0.01)(samples)  # far fewer targets than there are
         slots = np.concatenate(
             [start + np.arange(size) for start, size in zip(batch["starts"], samples.lengths, strict=True)]
         )
@@ -22,24 +22,27 @@ def test_every_token_and_target_is_laid_out_once(few_shapes):
         assert (batch["input_ids"].flat[slots] == samples.input_ids).all()
         assert np.count_nonzero(batch["input_ids"]) == len(slots)
         assert not batch["position_ids"].flat[batch["starts"]].any()
-        real, wanted = batch["targets"] != IGNORED, samples.targets != IGNORED
+        real, wanted = batch["labels"][0] != IGNORED, samples.targets != IGNORED
         assert (batch["target_positions"][real] == slots[wanted]).all()
-        assert (batch["targets"][real] == samples.targets[wanted]).all()
+        assert (batch["labels"][0][real] == samples.targets[wanted]).all()
         if "boundaries" in batch:
             assert set(batch["starts"]) | {batch["input_ids"].size} <= set(batch["boundaries"])
 
 
 def test_a_run_has_few_shapes_and_little_padding():
-    rng, packer = np.random.default_rng(0), Packer(0, 64, few_shapes=True, target_share=0.3)
+    rng, packer = np.random.default_rng(0), Packer(0, 64, "gpu", target_share=0.3)
     batches = [packer(random_samples(rng.integers(5, 65, 512), seed)) for seed in range(50)]
-    assert len({(batch["input_ids"].shape, batch["targets"].shape) for batch in batches}) <= 5
+    assert len({(batch["input_ids"].shape, batch["labels"][0].shape) for batch in batches}) <= 5
     assert sum(batch["lengths"].sum() for batch in batches) > 0.95 * sum(batch["input_ids"].size for batch in batches)
 
 
 @pytest.mark.parametrize(("accumulation", "ranks"), [(1, 2), (2, 1), (8, 1), (2, 3)])
 def test_a_steps_samples_do_not_depend_on_how_they_are_dealt(accumulation, ranks):
-    whole = [set(indices) for _, indices in StepSampler(27, 8, 1, 0, 1, seed=5)]
-    dealt = [list(StepSampler(27, 8, accumulation, rank, ranks, seed=5)) for rank in range(ranks)]
+    whole = [set(indices) for _, indices in StepSampler(samples=27, global_batch=8, seed=5)]
+    dealt = [
+        list(StepSampler(samples=27, global_batch=8, accumulation=accumulation, rank=rank, ranks=ranks, seed=5))
+        for rank in range(ranks)
+    ]
     for step, expected in enumerate(whole):
         parts = [indices for turns in dealt for _, indices in turns[step * accumulation :][:accumulation]]
         assert sorted(np.concatenate(parts)) == sorted(expected)

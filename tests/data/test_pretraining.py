@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from bert_hf.arguments import PretrainArguments
-from bert_hf.commands.pretrain import choose_tokenizer
-from bert_hf.commands.pretraining_data import PretrainingData, Texts
 from bert_hf.data.ragged import IGNORED
 from bert_hf.errors import InputError
-from bert_hf.runs.choices import Choices
+from bert_hf.tasks.choices import Choices
+from bert_hf.tasks.pretraining.data import PretrainingData, Texts
+from bert_hf.tasks.pretraining.start import choose_tokenizer
 from tests.support import CASES, finish, start
 
 
@@ -29,8 +29,12 @@ def write(tmp_path, text):
     return tmp_path / "text.txt"
 
 
-def everything(source, epoch=0):
-    return source.draw(np.arange(len(source)), epoch)
+def trained_on(data, epoch=0, seed=0):
+    return data.collator.draw(data.training, np.arange(len(data.training)), seed, epoch)
+
+
+def held_out(data):
+    return data.collator.for_evaluation().draw(data.validation, np.arange(len(data.validation)), 0, 0)
 
 
 def unmasked(samples):
@@ -41,7 +45,7 @@ def unmasked(samples):
 @pytest.mark.parametrize("kind", ["wordpiece", "bpe"])
 def test_whole_words_are_masked_80_10_10(corpus, kind):
     tokenizer, data = prepare(corpus, 200, tokenizer_type=kind, whole_word_mask=True, mlm_probability=0.3)
-    draws = [everything(data.training, epoch) for epoch in range(20)]
+    draws = [trained_on(data, epoch) for epoch in range(20)]
     inputs, targets = (np.concatenate([getattr(part, name) for part in draws]) for name in ("input_ids", "targets"))
     chosen, ids = targets != IGNORED, np.where(targets == IGNORED, inputs, targets)
     special = np.isin(ids, tokenizer.all_special_ids)
@@ -56,27 +60,25 @@ def test_whole_words_are_masked_80_10_10(corpus, kind):
 
 
 def test_draws_depend_on_seed_epoch_and_row_alone(corpus):
-    source = prepare(corpus, objective="mlm+nsp")[1].training
-    whole = everything(source, epoch=3)
-    singly = [source.draw(np.array([index]), 3) for index in range(len(source))]
+    data = prepare(corpus, objective="mlm+nsp")[1]
+    whole = trained_on(data, epoch=3)
+    singly = [data.collator.draw(data.training, np.array([index]), 0, 3) for index in range(len(data.training))]
     assert np.array_equal(whole.input_ids, np.concatenate([part.input_ids for part in singly]))
-    assert not np.array_equal(whole.labels, everything(source, epoch=4).labels)
-    assert not np.array_equal(
-        whole.labels, everything(prepare(corpus, seed=1, objective="mlm+nsp")[1].training, 3).labels
-    )
+    for other in (trained_on(data, epoch=4), trained_on(data, epoch=3, seed=1)):
+        assert not np.array_equal(whole.next_sentence_labels, other.next_sentence_labels)
 
 
 @pytest.mark.parametrize("objective", ["mlm", "mlm+nsp"])
 def test_static_masking_repeats_the_first_epoch(corpus, objective):
-    first = everything(prepare(corpus, objective=objective)[1].training)
-    later = everything(prepare(corpus, objective=objective, masking="static")[1].training, epoch=5)
+    first = trained_on(prepare(corpus, objective=objective)[1])
+    later = trained_on(prepare(corpus, objective=objective, masking="static")[1], epoch=5)
     np.testing.assert_equal(vars(later), vars(first))
 
 
 def test_evaluation_masks_ignore_the_runs_masking(corpus):
-    plain = everything(prepare(corpus, validation_split_percentage=50)[1].validation)
+    plain = held_out(prepare(corpus, validation_split_percentage=50)[1])
     flags = {"seed": 9, "mlm_probability": 0.6, "whole_word_mask": True, "validation_split_percentage": 50}
-    np.testing.assert_equal(vars(everything(prepare(corpus, **flags)[1].validation)), vars(plain))
+    np.testing.assert_equal(vars(held_out(prepare(corpus, **flags)[1])), vars(plain))
     assert (plain.targets != IGNORED).sum() / (plain.lengths - 2).sum() == pytest.approx(0.15, abs=0.025)
 
 
@@ -87,8 +89,10 @@ def test_no_negative_is_the_true_reply_and_no_positive_crosses_documents(tmp_pat
     assert len(data.training) == data.report["pairs"] == 200
     labels = []
     for epoch in range(5):
-        samples = everything(data.training, epoch)
-        for ids, first, label in zip(unmasked(samples), samples.first_lengths, samples.labels, strict=True):
+        samples = trained_on(data, epoch)
+        for ids, first, label in zip(
+            unmasked(samples), samples.first_lengths, samples.next_sentence_labels, strict=True
+        ):
             question, reply = tokenizer.decode(ids[1 : first - 1]), tokenizer.decode(ids[first:-1])
             assert (reply.replace(" .", ".") == dialogs[question]) == (label == 0)
             labels.append(label)
@@ -103,7 +107,7 @@ def test_nsp_on_documents_of_one_line_is_refused(tmp_path):
 def test_two_long_segments_both_survive(tmp_path):
     path = write(tmp_path, "left " * 100 + "\n" + "right " * 100 + "\n\nleft")
     tokenizer, data = prepare(path, 64, objective="mlm+nsp", long_pairs="truncate")
-    [ids] = unmasked(everything(data.training))
+    [ids] = unmasked(trained_on(data))
     assert tokenizer.convert_ids_to_tokens(ids) == ["[CLS]", *["left"] * 31, "[SEP]", *["right"] * 30, "[SEP]"]
     assert [data.report[f"tokens_{part}"] for part in ("read", "kept", "dropped")] == [201, 61, 140]
 
@@ -113,7 +117,7 @@ def test_long_lines_are_split_and_lose_nothing(tmp_path, objective):
     text = " ".join(f"w{n % 7}" for n in range(500))
     tokenizer, data = prepare(write(tmp_path, f"{text}\n\nw1\nw2"), objective=objective)
     assert (data.report["tokens_kept"], data.report["tokens_dropped"]) == (502, 0)
-    rows = unmasked(everything(data.training))
+    rows = unmasked(trained_on(data))
     assert max(map(len, rows)) <= 32
     if objective == "mlm":
         assert tokenizer.decode([token for row in rows for token in row[1:-1]]) == f"{text} w1 w2"
@@ -121,18 +125,18 @@ def test_long_lines_are_split_and_lose_nothing(tmp_path, objective):
 
 @pytest.mark.parametrize("kind", ["wordpiece", "bpe", "lossless"])
 def test_reading_a_line_in_parts_changes_no_token(corpus, kind, monkeypatch):
-    whole = everything(prepare(corpus, tokenizer_type=kind, whole_word_mask=True)[1].training)
+    whole = trained_on(prepare(corpus, tokenizer_type=kind, whole_word_mask=True)[1])
     monkeypatch.setattr("bert_hf.data.cache._VERSION", 0)
     monkeypatch.setattr("bert_hf.data.long_lines._PART_CHARACTERS", 20)
     monkeypatch.setattr("bert_hf.data.long_lines._GROUP_CHARACTERS", 50)
     np.testing.assert_equal(
-        vars(everything(prepare(corpus, tokenizer_type=kind, whole_word_mask=True)[1].training)), vars(whole)
+        vars(trained_on(prepare(corpus, tokenizer_type=kind, whole_word_mask=True)[1])), vars(whole)
     )
 
 
 def test_a_literal_special_token_stays_text(tmp_path):
     tokenizer, data = prepare(write(tmp_path, "write [SEP] or [MASK] here\n" * 3))
-    assert tokenizer.decode(unmasked(everything(data.training))[0]) == "[CLS] write [ sep ] or [ mask ] here [SEP]"
+    assert tokenizer.decode(unmasked(trained_on(data))[0]) == "[CLS] write [ sep ] or [ mask ] here [SEP]"
 
 
 def test_accents_survive_and_the_last_line_counts(tmp_path):
@@ -178,7 +182,7 @@ def test_the_lines_of_a_document_fill_a_sample(kind):
     paragraphs = [" ".join(text.split()) for text in (CASES / "wrapped_book.txt").read_text().split("\n\n")]
     ids = [tokenizer.encode(paragraph, add_special_tokens=False) for paragraph in paragraphs]
     expected = [tokens[start : start + 62] for tokens in ids for start in range(0, len(tokens), 62)]
-    assert [row[1:-1] for row in unmasked(everything(data.training))] == expected
+    assert [row[1:-1] for row in unmasked(trained_on(data))] == expected
     assert data.training.lengths.mean() > 40
 
 
@@ -186,7 +190,7 @@ def test_joined_lines_never_cross_into_held_out_text(tmp_path):
     path = write(tmp_path, "first\n\n" + "\n".join(f"line {n}" for n in range(200)))
     tokenizer, data = prepare(path, 64, join_lines=True, validation_split_percentage=10, tokenizer_type="lossless")
     trained, held = (
-        tokenizer.decode([token for row in unmasked(everything(side)) for token in row[1:-1]])
-        for side in (data.training, data.validation)
+        tokenizer.decode([token for row in unmasked(side) for token in row[1:-1]])
+        for side in (trained_on(data), held_out(data))
     )
     assert trained.endswith("line 179") and held == " ".join(f"line {n}" for n in range(180, 200))

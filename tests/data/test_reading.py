@@ -16,8 +16,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from bert_hf.arguments import PretrainArguments
-from bert_hf.data.reading import Source, cache, files, find_text_columns, open_table, read_corpus, read_examples
 from bert_hf.errors import InputError
+from bert_hf.files.reading import Source, cache, files, find_text_columns, open_table, read_corpus, read_examples
 from tests.data import reading_support
 from tests.data.reading_support import CASES, column, documents, labelled, run_with_a_full_disk, source_of
 

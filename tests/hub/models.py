@@ -6,8 +6,8 @@ import torch
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
-from bert_hf.hub.card import write_card
-from bert_hf.hub.configs import our_config
+from bert_hf.convert.configs import our_config
+from bert_hf.hub.card import MASK_FILLING, CardText, write_card
 from bert_hf.model import BertHFConfig
 
 SIZE = {
@@ -91,8 +91,9 @@ def save_ours(model_class, folder, **layout):
     names = ["input_ids", "attention_mask", *["token_type_ids"] * (config.type_vocab_size > 1)]
     tokenizer(config.pad_token_id, model_input_names=names, split_special_tokens=classifies).save_pretrained(folder)
     (folder / "loss.png").write_bytes(b"a plot")
-    task = "text-classification" if classifies else "fill-mask"
-    write_card(folder, task=task, base_model=None, recipe=None, dataset_name=None, data={}, settings={}, metrics={})
+    pair = '{"text": "The first text.", "text_pair": "The second text."}'
+    text = CardText("Text classifier", "text-classification", pair) if classifies else MASK_FILLING
+    write_card(folder, text, base_model=None, recipe=None, dataset_name=None, data={}, settings={}, metrics={})
     return folder
 
 

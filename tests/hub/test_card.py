@@ -3,7 +3,7 @@ import shutil
 import pytest
 from huggingface_hub import ModelCard
 
-from bert_hf.hub.card import write_card
+from bert_hf.hub.card import CardText, write_card
 
 
 @pytest.fixture
@@ -12,7 +12,11 @@ def card(saved, tmp_path):
 
     def write(**given):
         empty = {"base_model": None, "recipe": None, "dataset_name": None, "data": {}, "settings": {}, "metrics": {}}
-        write_card(folder, task="text-classification", **empty | given)
+        write_card(
+            folder,
+            CardText("Text classifier", "text-classification", '"A text."', ["no", "007", "a|b"]),
+            **empty | given,
+        )
         return ModelCard.load(folder / "README.md")
 
     return write

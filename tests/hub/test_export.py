@@ -9,9 +9,9 @@ from transformers import AutoModel, AutoModelForTokenClassification, AutoTokeniz
 
 from bert_hf.arguments import ExportArguments
 from bert_hf.commands.export import export
+from bert_hf.convert import stock as stock_export
+from bert_hf.convert.loading import load_model, load_trained
 from bert_hf.errors import InputError, WriteError
-from bert_hf.hub import stock as stock_export
-from bert_hf.hub.loading import load_model, load_trained
 from bert_hf.model import BertHFForPreTraining, BertHFForSequenceClassification, BertHFModel
 from tests.hub.models import CLASSIC, RECIPE_LAYOUTS, TEXTS, ours, padded, save_ours, stock, tokenizer
 

@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 from transformers import AutoModel, AutoModelForMaskedLM, AutoModelForPreTraining, AutoModelForSequenceClassification
 
+from bert_hf.convert.loading import load_config, load_model, load_tokenizer
 from bert_hf.errors import InputError
-from bert_hf.hub.loading import load_config, load_model, load_tokenizer
 from bert_hf.model import BertHFForPreTraining, BertHFForSequenceClassification, BertHFModel
 from tests.hub.models import BACKBONES, packed, padded, stock, tokenizer
 from tests.support import classify_tiny

@@ -13,7 +13,7 @@ from tests.hub.loopback_hub import READ_TOKEN, WRITE_TOKEN, Repo
 
 MODEL_FILES = {
     "README.md", "loss.png", "config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json",
-    "attention.py", "backbone.py", "padding.py", "configuration_bert_hf.py", "kernels.py", "layers.py",
+    "attention.py", "backbone.py", "packed.py", "padding.py", "configuration_bert_hf.py", "kernels.py", "layers.py",
     "modeling_bert_hf.py", "truncation.py",
 }  # fmt: skip
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from bert_hf.training.gradients import Gradients
+from bert_hf.training.fast.gradients import Gradients
 from tests.support import answers, classify_tiny, weights, write_rows
 
 pytestmark = pytest.mark.download

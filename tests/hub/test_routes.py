@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from bert_hf.arguments import ExportArguments
 from bert_hf.commands.export import export
-from bert_hf.hub.loading import load_trained
+from bert_hf.convert.loading import load_trained
 from bert_hf.hub.push import push
 from tests.hub.models import RECIPE_LAYOUTS, TEXTS
 

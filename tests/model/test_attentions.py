@@ -4,7 +4,7 @@ from torch.testing import assert_close
 from transformers import AutoModel
 
 import bert_hf.model
-from bert_hf.hub.loading import load_model
+from bert_hf.convert.loading import load_model
 from bert_hf.model import BertHFForSequenceClassification, BertHFModel
 from bert_hf.model.configuration_bert_hf import AUTO_CLASSES
 from tests.hub.models import BACKBONES, padded, stock, wrapped

@@ -11,9 +11,9 @@ from torch.nn.utils import prune
 from torch.testing import assert_close
 
 from bert_hf.data.packing import Packer
+from bert_hf.devices import to_device
+from bert_hf.inference import operators
 from bert_hf.model import BertHFForPreTraining, BertHFForSequenceClassification, BertHFModel, kernels
-from bert_hf.training import operators
-from bert_hf.training.device import to_device
 from tests.hub.models import padded
 from tests.support import LAYOUTS, random_samples, tiny_model
 

@@ -7,11 +7,11 @@ import torch
 
 from bert_hf.data.packing import Packer
 from bert_hf.data.ragged import IGNORED, starts_of
+from bert_hf.devices import to_device
 from bert_hf.model import BertHFConfig, BertHFForPreTraining, BertHFForSequenceClassification, BertHFModel
 from bert_hf.model.kernels import dropout
 from bert_hf.model.layers import sinusoids
-from bert_hf.training.device import to_device
-from bert_hf.training.losses import PretrainingLoss
+from bert_hf.training.objectives import Joint, MaskedTokenLoss, NextSentenceLoss
 from tests.support import LAYOUTS, random_samples, tiny_model
 
 CPU = torch.device("cpu")
@@ -23,24 +23,26 @@ def packed(samples, **options):
 
 
 def padded(samples):
-    batch = packed(samples, padded=True)
+    batch = packed(samples, layout="padded")
     return {name: batch[name] for name in ("input_ids", "attention_mask", "token_type_ids")}
 
 
-@pytest.mark.parametrize("few_shapes", [False, True])
+@pytest.mark.parametrize("packing", ["anywhere", "cpu", "gpu"])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_packed_and_sparse_equal_padded_and_dense(layout, few_shapes, monkeypatch):
-    monkeypatch.setattr("bert_hf.training.losses._CHUNK_LOGITS", {"cpu": 1})
+def test_packed_and_sparse_equal_padded_and_dense(layout, packing, monkeypatch):
+    monkeypatch.setattr("bert_hf.training.objectives.masked_tokens._CHUNK_LOGITS", {"cpu": 1})
     model = tiny_model(BertHFForPreTraining, layout, next_sentence_head=True)
     samples = random_samples(LENGTHS * 14)
-    inputs, batch = padded(samples), packed(samples, few_shapes=few_shapes)
+    inputs, batch = padded(samples), packed(samples, layout=packing)
     labels = torch.full_like(inputs["input_ids"], IGNORED)
     labels[inputs["attention_mask"] > 0] = torch.from_numpy(samples.targets)
-    dense = model(**inputs, labels=labels, next_sentence_label=batch["labels"]).loss
+    dense = model(**inputs, labels=labels, next_sentence_label=batch["next_sentence_label"]).loss
 
-    loss = PretrainingLoss(next_sentence=True)
-    sparse = (loss.sums(model, batch) / torch.tensor(loss.counts({k: v.numpy() for k, v in batch.items()}))).sum()
-    assert batch["input_ids"].numel() < 0.6 * inputs["input_ids"].numel() and len(batch["targets"]) > 256
+    objective = Joint(MaskedTokenLoss(), NextSentenceLoss())
+    counts = objective.counts({name: values.numpy() for name, values in batch.items()})
+    sparse = sum(total / counts[name] for name, total in objective(model, batch).items())
+    torch.testing.assert_close(model(**batch).loss, dense)
+    assert batch["input_ids"].numel() < 0.6 * inputs["input_ids"].numel() and batch["labels"].numel() > 256
     torch.testing.assert_close(sparse, dense)
     weights = list(model.parameters())
     torch.testing.assert_close(torch.autograd.grad(sparse, weights), torch.autograd.grad(dense, weights))
@@ -131,7 +133,7 @@ def test_dropout_treats_each_place_alike_and_repeats_only_with_its_seed():
 def test_a_batch_with_no_target_has_a_finite_loss():
     model, samples = tiny_model(BertHFForPreTraining), random_samples([3])
     batch = packed(replace(samples, targets=np.full(3, IGNORED), labels=None))
-    total = PretrainingLoss().sums(model, batch)
+    total = MaskedTokenLoss()(model, batch)["mlm_loss"]
     total.backward()
     assert total == 0 and all(not weight.grad.any() for weight in model.parameters())
 

@@ -7,13 +7,13 @@ import torch
 from bert_hf.arguments import PredictArguments
 from bert_hf.commands.predict import predict
 from bert_hf.data.packing import Packer
+from bert_hf.devices import to_device
 from bert_hf.errors import RunStopped
+from bert_hf.inference.operators import private_operators
 from bert_hf.model import BertHFForPreTraining, BertHFModel
-from bert_hf.training.device import to_device
-from bert_hf.training.gradients import Gradients
-from bert_hf.training.graphs import Replayer
-from bert_hf.training.losses import PretrainingLoss
-from bert_hf.training.operators import private_operators
+from bert_hf.training.fast.gradients import Gradients
+from bert_hf.training.fast.graphs import Replayer
+from bert_hf.training.objectives import Joint, MaskedTokenLoss, NextSentenceLoss
 from tests.support import TINY, assert_same_weights, classify_tiny, history, pretrain_tiny, random_samples, tiny_model
 
 pytestmark = pytest.mark.gpu
@@ -26,12 +26,19 @@ def gradients_of(
 ):
     model = tiny_model(BertHFForPreTraining, layout, next_sentence_head=True, **config).to(CUDA).train()
     replayer = Replayer(CUDA, graphs)
-    gradients = Gradients(model, loss or PretrainingLoss(True), dtype, replayer, accumulate, compiled=compiled)
+    gradients = Gradients(
+        model,
+        Joint(loss or MaskedTokenLoss(), NextSentenceLoss()),
+        dtype,
+        replayer,
+        accumulate=accumulate,
+        compiled=compiled,
+    )
     torch.manual_seed(1)
     seen = []
     for step in range(12):
         lengths = np.random.default_rng(step % 6).integers(5, longest, 8 + 8 * (step % 3))
-        batch = Packer(0, longest, few_shapes=True, target_share=0.3)(random_samples(lengths, step))
+        batch = Packer(0, longest, "gpu", target_share=0.3)(random_samples(lengths, step))
         gradients.add(batch | {"counts": np.array([50.0 + step, 8], np.float32)})
         seen.append(gradients.flat.clone())
     return torch.stack(seen), gradients
@@ -68,13 +75,13 @@ def test_compiled_equals_plain():
 
 
 def test_a_failed_capture_falls_back_with_one_line(caplog):
-    class Waiting(PretrainingLoss):
-        def sums(self, model, batch):
-            sums = super().sums(model, batch)
-            sums.tolist()  # waits for the device, which no capture allows
+    class Waiting(MaskedTokenLoss):
+        def sums(self, model, batch, states):
+            sums = super().sums(model, batch, states)
+            sums["mlm_loss"].item()  # waits for the device, which no capture allows
             return sums
 
-    fallen_back, _ = gradients_of(True, loss=Waiting(True), hidden_dropout_prob=0.1)
+    fallen_back, _ = gradients_of(True, loss=Waiting(), hidden_dropout_prob=0.1)
     assert caplog.text.count("capture failed") == 1
     assert distance(fallen_back, gradients_of(False, hidden_dropout_prob=0.1)[0]) < 1e-5
 
@@ -83,7 +90,7 @@ def test_a_failed_capture_falls_back_with_one_line(caplog):
 def test_long_rows_need_no_dense_mask(layout):
     model = tiny_model(BertHFModel, layout, initializer_range=0.05).to(CUDA)
     samples = replace(random_samples([8000, 5000, 2100, 700, 9]), targets=None)
-    batch = to_device(Packer(0, 8000, few_shapes=True)(samples), CUDA)
+    batch = to_device(Packer(0, 8000, "gpu")(samples), CUDA)
     real = batch["sample_ids"].flatten().nonzero()[:, 0]
 
     def states_and_gradient(half):

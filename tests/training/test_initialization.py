@@ -4,7 +4,7 @@ import torch
 
 from bert_hf.model import BertHFForPreTraining
 from bert_hf.model.layers import rotations
-from bert_hf.training.initialization import initialize_from_text, word_vectors
+from bert_hf.tasks.pretraining.initialization import initialize_from_text, word_vectors
 from tests.support import pretrain_tiny, tiny_model, weights
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from bert_hf.training.metrics import score
+from bert_hf.inference.metrics import score
 
 
 def test_classes():

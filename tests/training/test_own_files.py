@@ -118,17 +118,14 @@ def test_a_resume_derives_nothing_again(tmp_path, corpus, encoder, reviews, at_b
     at_batch(0)
     # As a later release might have them.
     for name, value in {"pretraining_batch": 3, "pretraining_rate": 1.0, "fine_tuning_rate": 1.0}.items():
-        monkeypatch.setattr(f"bert_hf.training.defaults.{name}", lambda *_, value=value: value)
-    monkeypatch.setattr("bert_hf.training.defaults.fine_tuning_epochs", lambda *_: 1)
+        monkeypatch.setattr(f"bert_hf.tasks.defaults.{name}", lambda *_, value=value: value)
+    monkeypatch.setattr("bert_hf.tasks.defaults.fine_tuning_epochs", lambda *_: 1)
     monkeypatch.setattr("bert_hf.recipes._read", lambda _: {"mlm_probability": 0.9})
     for name in ("shape", "classifier_length"):
-        monkeypatch.delattr(f"bert_hf.training.defaults.{name}")
-    for name in (
-        "pretrain.train_tokenizer",
-        "pretraining_data.hold_out_documents",
-        "labelled_data.hold_out_stratified",
-    ):
-        monkeypatch.delattr(f"bert_hf.commands.{name}")
+        monkeypatch.delattr(f"bert_hf.tasks.defaults.{name}")
+    for name in ("start.train_tokenizer", "data.hold_out_documents"):
+        monkeypatch.delattr(f"bert_hf.tasks.pretraining.{name}")
+    monkeypatch.delattr("bert_hf.tasks.classification.data.hold_out_stratified")
     for name, job in jobs.items():
         job(tmp_path / name)
         assert_same_weights(tmp_path / name, tmp_path / f"whole-{name}")
@@ -292,7 +289,7 @@ def test_one_overflow_skips_its_step_and_many_stop_the_run(tmp_path, corpus, at_
 
 
 def test_a_process_with_no_samples_in_its_first_scaled_step_takes_the_step(tmp_path, corpus, scaling, monkeypatch):
-    from bert_hf.training.gradients import Gradients
+    from bert_hf.training.fast.gradients import Gradients
 
     add, seen = Gradients.add, []
     monkeypatch.setattr(Gradients, "add", lambda self, batch: add(self, batch if seen or seen.append(1) else {}))

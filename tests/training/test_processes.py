@@ -82,20 +82,19 @@ def test_ranks_wait_out_a_slow_preparation_and_share_its_error(tmp_path):
     script.write_text(
         "import pathlib, time\n"
         "from bert_hf.errors import InputError\n"
-        "from bert_hf.training.processes import Processes, _host_group\n"
-        "processes = Processes()\n"
-        "days = _host_group()._get_backend(processes.device).options._timeout.days\n"
+        "from bert_hf.training.processes import Processes\n"
+        "processes = Processes(timeout_seconds=8)\n"
         "def prepare():\n"
-        "    time.sleep(1)\n"
+        "    time.sleep(10)  # longer than the launcher's own group would wait\n"
         "    raise InputError(f'bad row, met by rank {processes.rank}')\n"
         "try:\n"
         "    processes.in_turn(prepare)\n"
         "except InputError as error:\n"
-        "    pathlib.Path(__file__).with_name(f'rank{processes.rank}').write_text(f'waits {days} days; {error}')\n"
+        "    pathlib.Path(__file__).with_name(f'rank{processes.rank}').write_text(str(error))\n"
     )
     finish(start(script, ranks=2))
     for rank in (0, 1):  # each in a file of its own: what ranks print interleaves
-        assert (tmp_path / f"rank{rank}").read_text() == "waits 20 days; bad row, met by rank 0"
+        assert (tmp_path / f"rank{rank}").read_text() == "bad row, met by rank 0"
 
 
 @pytest.mark.parametrize(

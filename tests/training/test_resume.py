@@ -10,7 +10,7 @@ import torch
 
 from bert_hf.errors import InputError, RunStopped
 from bert_hf.runs.folder import RunFolder
-from bert_hf.training.gradients import Gradients
+from bert_hf.training.fast.gradients import Gradients
 from tests.support import TINY, assert_same_weights, classify_tiny, history, pretrain_tiny, weights
 from tests.training.kill_trial import trial
 
@@ -135,7 +135,7 @@ def test_a_restart_with_overwrite_on_another_machine_still_resumes(tmp_path, cor
     at_batch(2)
     with pytest.raises(RunStopped):
         pretrain_tiny(corpus, tmp_path, **options)
-    monkeypatch.setattr("bert_hf.training.defaults.pretraining_batch", lambda *_: 64)
+    monkeypatch.setattr("bert_hf.tasks.defaults.pretraining_batch", lambda *_: 64)
     seen = at_batch(0)
     pretrain_tiny(corpus, tmp_path, **options)
     assert len(seen) == 4
@@ -198,7 +198,7 @@ def test_a_time_budget_fits_the_schedule_and_survives_a_resume(tmp_path, corpus,
             corpus, tmp_path, max_steps=None, max_minutes=2, learning_rate=1e-3, logging_steps=1, warmup_steps=warmup
         )
 
-    for module in ("training.pace", "commands.pretrain"):
+    for module in ("training.clock", "runs.stage"):
         monkeypatch.setattr(f"bert_hf.{module}.time", Clock)
     with pytest.raises(RunStopped):
         run(stop_at=40)

@@ -9,11 +9,11 @@ from transformers import TrainingArguments
 
 from bert_hf.data.packing import Packer
 from bert_hf.model import BertHFForPreTraining
-from bert_hf.training.gradients import Gradients
-from bert_hf.training.graphs import Replayer
-from bert_hf.training.losses import PretrainingLoss
-from bert_hf.training.optimizer import FusedOptimizer
-from bert_hf.training.orthogonal import orthogonalize
+from bert_hf.training.fast.gradients import Gradients
+from bert_hf.training.fast.graphs import Replayer
+from bert_hf.training.fast.optimizer import FusedOptimizer
+from bert_hf.training.fast.orthogonal import orthogonalize
+from bert_hf.training.objectives import Joint, MaskedTokenLoss, NextSentenceLoss
 from tests.support import assert_same_weights, classify_tiny, history, pretrain_tiny, random_samples, tiny_model
 
 # Plain SGD with no clipping: the weights then show an error in the gradient's scale, which Adam would hide.
@@ -24,7 +24,13 @@ def gradients_of(dtype=torch.float32, checkpointing=False, compiled=False, **con
     model = tiny_model(BertHFForPreTraining, next_sentence_head=True, **config).train()
     if checkpointing:
         model.gradient_checkpointing_enable()
-    gradients = Gradients(model, PretrainingLoss(True), dtype, Replayer(torch.device("cpu"), False), compiled=compiled)
+    gradients = Gradients(
+        model,
+        Joint(MaskedTokenLoss(), NextSentenceLoss()),
+        dtype,
+        Replayer(torch.device("cpu"), False),
+        compiled=compiled,
+    )
     gradients.add(Packer(0, 20)(random_samples([20, 7, 11])) | {"counts": np.array([11, 3], np.float32)})
     return gradients
 
@@ -108,14 +114,14 @@ def test_orthogonalizing_evens_out_any_spectrum_and_never_overshoots(dtype):
 
 
 def test_muon_follows_torchs_given_its_polynomial(tmp_path, monkeypatch):
-    monkeypatch.setattr("bert_hf.training.orthogonal._ROUNDS", [((3.4445, -4.7750, 2.0315),) * 2] * 2)
+    monkeypatch.setattr("bert_hf.training.fast.orthogonal._ROUNDS", [((3.4445, -4.7750, 2.0315),) * 2] * 2)
     ours, theirs = gradients_of(), gradients_of()
     args = TrainingArguments(tmp_path, learning_rate=0.01, weight_decay=0.1, max_grad_norm=0, use_cpu=True)
     names = [name for name, weight in ours.model.named_parameters() if ".layers." in name and weight.ndim == 2]
     mine, reference = ([part.model.get_parameter(name) for name in names] for part in (ours, theirs))
     before = [weight.detach().clone() for weight in mine]
     optimizers = [
-        FusedOptimizer(ours, args, names, muon=True),
+        FusedOptimizer(ours, args, [f"model.{name}" for name in names], muon=True),
         torch.optim.Muon(reference, lr=0.01, weight_decay=0.1, ns_steps=4, adjust_lr_fn="match_rms_adamw"),
     ]
     for _ in range(3):

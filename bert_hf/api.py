@@ -1,0 +1,240 @@
+"""The Python interface: data in, model out."""
+
+import difflib
+import json
+import logging
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from bert_hf.arguments import ClassifyArguments, EvaluateArguments, FileArguments, InferenceArguments, PretrainArguments
+from bert_hf.errors import InputError
+from bert_hf.flags import check_value
+from bert_hf.inference.predictor import Predictor, as_rows
+from bert_hf.keywords import errors_naming, with_keywords
+from bert_hf.tasks.registry import open_predictor
+
+_FILE_NAME = re.compile(r"\S+\.(txt|csv|tsv|jsonl?|ndjson|parquet|xlsx|md|gz|bz2|xz|zst)", re.IGNORECASE)
+
+
+class TrainedModel:
+    """What `pretrain`, `classify` and `load` return.
+
+    Attributes:
+        model: The `PreTrainedModel`, in evaluation mode.
+        tokenizer: Its tokenizer.
+        metrics: The results of the run that trained it. Empty for a model from the Hub.
+    """
+
+    def __init__(self, predictor: Predictor, metrics: dict[str, float]) -> None:
+        self._predictor, self.metrics = predictor, metrics
+        self.model, self.tokenizer = predictor.model, predictor.tokenizer
+
+    def __repr__(self) -> str:
+        return f"TrainedModel({type(self.model).__name__}, {self.model.num_parameters():,} weights)"
+
+    def predict(self, texts: Any, **flags: Any) -> Any:
+        """Classifies texts or, with a pretrained encoder, fills their masks.
+
+        Args:
+            texts: A text or a list of them; for a model of pairs, a tuple of two or a list of such tuples. Also a
+                DataFrame, a Dataset, or a file's `pathlib.Path`. A string is always a text.
+            **flags: For a table or a file: `text_column_names`, `column_names` and `encoding`.
+
+        Returns:
+            A dict with `prediction` and `score` for each text, in order; for a single text, that one dict. Both are
+            None for an empty text.
+
+        Example:
+            >>> model.predict(["A fine film."])
+            [{'prediction': 'positive', 'score': 0.98}]
+        """
+        with _for_python():
+            is_pair = len(self._predictor.columns) == 2 and isinstance(texts, tuple) and isinstance(texts[0], str)
+            is_single = is_pair or isinstance(texts, str) or _is_mapping(texts) and isinstance(texts.get("text"), str)
+            if not is_single and (_is_table(texts) or _is_mapping(texts) or isinstance(texts, os.PathLike)):
+                arguments = _arguments(FileArguments, flags)
+                answered = self._predictor.answer_table(arguments.source(_data(texts)), arguments.text_column_names)
+            elif flags:
+                raise InputError(f"{next(iter(flags))} applies to a table or a file, and these are plain texts.")
+            else:
+                answered = self._predictor.answer_texts([texts] if is_single else texts)
+            rows = [row for _, answers in answered for row in as_rows(answers)]
+        return rows[0] if is_single else rows
+
+    def evaluate(self, data: Any, **flags: Any) -> dict[str, float]:
+        """Scores the model on held-out data: a classifier on labelled texts, an encoder by its MLM loss.
+
+        Args:
+            data: In any form that `classify` or `pretrain` takes.
+            **flags: The flags of `bert-hf evaluate` for files and columns, and `output_dir` for its reports.
+
+        Example:
+            >>> model.evaluate(test_frame)["test_accuracy"]
+            0.91
+        """
+        with _for_python():
+            if of_loading := flags.keys() & {"model_name_or_path", "dtype", "use_cpu"}:
+                raise InputError(f"{of_loading.pop()} belongs to bert_hf.load.")
+            arguments = _arguments(EvaluateArguments, flags, test_file=data)
+            return self._predictor.evaluate(arguments.split_source(arguments.test_file, "test"), arguments)
+
+
+def pretrain(data: Any = None, *, callbacks: list | None = None, **flags: Any) -> TrainedModel:
+    """Trains a tokenizer and pretrains an encoder. The same call again resumes an unfinished run.
+
+    Args:
+        data: A path, a list of texts, a DataFrame or a Dataset. In a list, each text is a document.
+        callbacks: `TrainerCallback`s.
+        **flags: Any flag of `bert-hf pretrain`, those of `TrainingArguments` included. `output_dir` is needed.
+
+    Example:
+        >>> encoder = bert_hf.pretrain(texts, output_dir="out", max_minutes=10)
+        >>> encoder.predict("This film is [MASK].")
+    """
+    from bert_hf.commands.pretrain import pretrain as command
+
+    return _train(command, PretrainArguments, data, callbacks, flags)
+
+
+def classify(data: Any = None, *, callbacks: list | None = None, **flags: Any) -> TrainedModel:
+    """Fine-tunes a text classifier. The same call again resumes an unfinished run.
+
+    Args:
+        data: A path, a DataFrame, a Dataset, a dict of columns, or a list of dicts or of (text, label) tuples.
+            `validation_file` and `test_file` take the same.
+        callbacks: `TrainerCallback`s, such as `EarlyStoppingCallback`.
+        **flags: Any flag of `bert-hf classify`, those of `TrainingArguments` included. `model_name_or_path` and
+            `output_dir` are needed.
+
+    Example:
+        >>> model = bert_hf.classify(frame, model_name_or_path="out", output_dir="classifier")
+        >>> model.metrics["eval_accuracy"]
+    """
+    from bert_hf.commands.classify import classify as command
+
+    return _train(command, ClassifyArguments, data, callbacks, flags)
+
+
+def load(model_name_or_path: str | os.PathLike, *, dtype: str = "float32", use_cpu: bool = False) -> TrainedModel:
+    """Opens a trained model.
+
+    Args:
+        model_name_or_path: A folder, or a name on the Hub.
+        dtype: "bfloat16" or "float16" is faster where the device has it, and less exact.
+        use_cpu: Stay on the CPU even if there is a GPU.
+
+    Example:
+        >>> bert_hf.load("classifier").predict("A fine film.")
+    """
+    with _for_python():
+        name = os.path.expanduser(model_name_or_path)  # noqa: PTH111 (a Path would respell a Hub name on Windows)
+        flags = {"model_name_or_path": name, "dtype": str(dtype).removeprefix("torch."), "use_cpu": use_cpu}
+        results = Path(name, "all_results.json")
+        metrics = json.loads(results.read_bytes()) if results.is_file() else {}
+        return TrainedModel(open_predictor(_arguments(InferenceArguments, flags)), metrics)
+
+
+def _train(command: Any, kind: type, data: Any, callbacks: list | None, flags: dict[str, Any]) -> TrainedModel:
+    with _for_python():
+        if data is not None and "train_file" in flags:
+            raise InputError("Give the data either as the first argument or as train_file.")
+        arguments = _arguments(kind, flags, **({} if data is None else {"train_file": data}))
+        if not arguments.output_dir:
+            raise InputError("Say where the model should go, with --output_dir.")
+        command(arguments, callbacks)
+        return load(arguments.output_dir, use_cpu=bool(arguments.training.get("use_cpu")))
+
+
+def _arguments(kind: type, flags: dict[str, Any], **data: Any) -> Any:
+    """The dataclass of a command. Keywords that are not its own go to Trainer, if it trains."""
+    own = {field.name: field for field in fields(kind) if field.name != "training"}
+    trainers: set[str] = set()
+    if issubclass(kind, (PretrainArguments, ClassifyArguments)):
+        from transformers import TrainingArguments
+
+        trainers = {field.name for field in fields(TrainingArguments)} - own.keys()
+    values: dict[str, Any] = {}
+    for name, value in (flags | data).items():
+        if name not in own and name not in trainers:
+            guesses = difflib.get_close_matches(name, [*own, *trainers], 1)
+            raise InputError(
+                f"{name} is not a keyword of this function{f'; did you mean {guesses[0]}' if guesses else ''}."
+            )
+        if name.endswith("_file"):
+            values[name] = _data(value)
+        elif name in trainers:
+            values.setdefault("training", {})[name] = value
+        else:
+            values[name] = _flag_value(name, value)
+            check_value(own[name], values[name])
+    return kind(**values)
+
+
+def _flag_value(name: str, value: Any) -> Any:
+    if isinstance(value, Mapping) and name in ("config_overrides", "class_weights"):
+        return ",".join(f"{key}={item}" for key, item in value.items())
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _data(given: Any) -> Any:
+    """What the reader takes: names of files, a DataFrame, or a data set."""
+    if given is None or isinstance(given, str | os.PathLike) or _is_table(given):
+        return given
+    import pandas
+
+    if _is_mapping(given):
+        return pandas.DataFrame(dict(given))
+    items = list(given)
+    if not items:
+        raise InputError("The data is an empty list.")
+    if all(map(_names_a_file, items)):
+        return items
+    if _is_mapping(items[0]):
+        return pandas.DataFrame(items)
+    if not isinstance(items[0], list | tuple):
+        return pandas.DataFrame({"text": items})
+    if (columns := {2: ["text", "label"], 3: ["text", "text_pair", "label"]}.get(len(items[0]))) is None:
+        raise InputError("Each item must be a text, a dict, (text, label) or (text, text_pair, label).")
+    return pandas.DataFrame(items, columns=columns, dtype=object)
+
+
+def _names_a_file(item: Any) -> bool:
+    if not isinstance(item, str):
+        return isinstance(item, os.PathLike)
+    return bool(_FILE_NAME.fullmatch(item)) or os.path.isfile(item)  # noqa: PTH113 (Path raises on a long text)
+
+
+def _is_table(data: Any) -> bool:
+    """A DataFrame, a Dataset or a DatasetDict."""
+    return hasattr(data, "columns") or hasattr(data, "column_names")
+
+
+def _is_mapping(data: Any) -> bool:
+    return isinstance(data, Mapping) and not _is_table(data)
+
+
+class _KeywordFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return with_keywords(super().format(record))
+
+
+@contextmanager
+def _for_python() -> Iterator[None]:
+    """Errors name keywords, and a caller who has not set up logging sees what a run reads and chooses."""
+    logger = logging.getLogger("bert_hf")
+    level, handler = logger.level, logging.StreamHandler()
+    handler.setFormatter(_KeywordFormatter())
+    if not logger.hasHandlers():
+        logger.addHandler(handler)
+        logger.setLevel(level or (logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING))
+    try:
+        with errors_naming(keywords=True):
+            yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)

@@ -1,0 +1,108 @@
+"""Writes a pretrained encoder as a stock transformers class, which loads with no code of ours."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, MODEL_MAPPING, AutoConfig, BertForPreTraining, PreTrainedModel
+
+from bert_hf.convert.exporting import EXPORT_MARK, check, copy_card, write_tokenizer
+from bert_hf.convert.families import CLASSIC_LAYOUT, FAMILIES, MODERN_LAYOUT, POSITIONS
+from bert_hf.convert.loading import from_weights, is_classifier, load_tokenizer, load_trained, quiet_transformers
+from bert_hf.errors import InputError
+from bert_hf.hub.card import MASK_FILLING, pipeline_usage, usage
+from bert_hf.model import BertHFConfig, BertHFModel
+from bert_hf.model.layers import sinusoids
+
+logger = logging.getLogger(__name__)
+
+
+def export_stock(name: str, folder: Path) -> tuple[str, float]:
+    """Returns the stock class's name, and the largest difference from the source's outputs."""
+    model, tokenizer = load_trained(name), load_tokenizer(name)
+    if getattr(model, "nsp", None) is not None and stock_type(model.config) != "bert":
+        logger.warning("Stock ModernBERT has no next-sentence head, so the export leaves it out.")
+        model.nsp = None
+    stock = to_stock(model)
+    stock.config.update(
+        {
+            **EXPORT_MARK,
+            **dict.fromkeys(("bos_token_id", "cls_token_id"), tokenizer.cls_token_id),
+            **dict.fromkeys(("eos_token_id", "sep_token_id"), tokenizer.sep_token_id),
+        }
+    )
+    with quiet_transformers():
+        stock.save_pretrained(folder)
+        stock = type(stock).from_pretrained(folder)
+    write_tokenizer(tokenizer, model.config, folder)
+    if isinstance(model, BertHFModel):
+        how = usage("A stock encoder.", "from transformers import AutoModel", "model = AutoModel.from_pretrained(name)")
+    else:
+        how = pipeline_usage(MASK_FILLING, own_code=False)
+    copy_card(name, folder, how)
+    # A bare stock encoder also returns its pooler's output.
+    outputs = 1 if isinstance(model, BertHFModel) else None
+    return type(stock).__name__, check(model, tokenizer, folder, lambda batch: stock(**batch).to_tuple()[:outputs])
+
+
+def stock_type(config: BertHFConfig) -> str:
+    """The stock family that computes what this config does."""
+    if is_classifier(config):
+        reason = "No stock class has this classifier's head, or cuts long texts as it does"
+    elif config.backbone is not None:
+        reason = f"This model wraps a {config.backbone['model_type']} encoder"
+    elif not _differences(config, MODERN_LAYOUT):
+        return "modernbert"
+    elif _differences(config, CLASSIC_LAYOUT) or config.position_embedding_type == "rotary" or config.local_layers:
+        reason = (
+            f"Stock ModernBERT would need {_differences(config, MODERN_LAYOUT)}, and stock BERT is post-norm, with "
+            "biases, a plain feed-forward, a table of positions and no local attention"
+        )
+    elif config.next_sentence_head:
+        return "bert"
+    elif not _differences(config, FAMILIES["distilbert"].layout):
+        return "distilbert"
+    else:
+        is_roberta = config.type_vocab_size == 1 and config.hidden_act == "gelu" and config.pad_token_id is not None
+        return "roberta" if is_roberta else "bert"
+    raise InputError(f"{reason}. Export it with --format onnx, or load its folder with trust_remote_code=True.")
+
+
+def to_stock(model: PreTrainedModel) -> PreTrainedModel:
+    """The stock model with the same weights: a bare encoder, one for masked tokens, or BERT with both heads."""
+    config, model_type = model.config, stock_type(model.config)
+    family = FAMILIES[model_type]
+    bare = isinstance(model, BertHFModel)
+    weights = model.state_dict(prefix="encoder." if bare else "")  # named as in a model with a head
+    fields = family.stock_fields(config)
+    if config.position_embedding_type == "sinusoidal":
+        weights[POSITIONS] = sinusoids(torch.arange(config.max_position_embeddings), config)
+    if model_type == "bert" and not config.type_vocab_size:
+        fields["type_vocab_size"] = 2
+        weights["encoder.embeddings.segments.weight"] = torch.zeros(2, config.hidden_size)
+    stock_config = AutoConfig.for_model(model_type, **fields)
+    if model_type == "modernbert":
+        stock_config.update(_older_modernbert_fields(config))
+
+    if model_type == "bert" and getattr(model, "nsp", None) is not None:
+        stock_class = BertForPreTraining
+    else:
+        stock_class = (MODEL_MAPPING if bare else MODEL_FOR_MASKED_LM_MAPPING)[type(stock_config)]
+    return from_weights(stock_class, stock_config, family.stock_weights(weights, config))[0]
+
+
+def _differences(config: BertHFConfig, layout: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in layout.items() if getattr(config, name) != value)
+
+
+def _older_modernbert_fields(config: BertHFConfig) -> dict[str, Any]:
+    """Serving stacks that predate `layer_types` read these, and would otherwise assume another model's values."""
+    local = config.local_layers or ()
+    period = next((index for index in range(1, config.num_hidden_layers) if index not in local), None)
+    return {
+        "global_attn_every_n_layers": (period or config.num_hidden_layers) if local else 1,
+        "global_rope_theta": float(config.rope_base),
+        "local_rope_theta": float(config.local_rope_base),
+    }

@@ -1,0 +1,114 @@
+"""Texts for pretraining, grouped into documents."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from bert_hf.errors import InputError
+from bert_hf.files.reading.cache import cached_rows
+from bert_hf.files.reading.cells import cell_text
+from bert_hf.files.reading.columns import find_text_columns
+from bert_hf.files.reading.cornell import SEPARATOR, cornell_rows
+from bert_hf.files.reading.files import first_line, line_blocks, read_lines
+from bert_hf.files.reading.finding import CORNELL_FILES, cornell_copies
+from bert_hf.files.reading.shard import column_batches
+from bert_hf.files.reading.source import Source
+from bert_hf.files.reading.tables import Table, is_plain_text, open_shard
+
+_FIELDS = ("text", "starts", "follows")  # `starts` marks the first row of a document
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """`dataset` has `text`, `document` (counted from 0) and `follows` (this row and the one before are a pair)."""
+
+    dataset: Any
+    fingerprint: str
+    skipped: dict[str, int]
+
+
+def read_corpus(source: Source, text_column: str | None = None) -> Corpus:
+    return Corpus(**cached_rows(source, ["corpus", text_column], lambda: CorpusReader(source, text_column)))
+
+
+class CorpusReader:
+    """Streams the rows of a corpus, once."""
+
+    schema = pa.schema({"text": pa.string(), "document": pa.int64(), "follows": pa.bool_()})
+
+    def __init__(self, source: Source, text_column: str | None) -> None:
+        self.source = source
+        self.names = [text_column] if text_column else []
+        self.skipped = Counter(source.found.skipped)
+
+    def details(self) -> dict[str, Any]:
+        return {"skipped": dict(+self.skipped)}
+
+    def batches(self) -> Iterator[dict[str, list[Any]]]:
+        document = -1
+        for batch in self._marked_batches():
+            if batch["text"]:
+                documents = list(accumulate(batch["starts"], initial=document))[1:]
+                document = documents[-1]
+                yield {"text": batch["text"], "document": documents, "follows": batch["follows"]}
+        if document < 0:
+            raise InputError(f"{self.source} is empty: no row has any text. Check the path, and that it is whole.")
+
+    def _marked_batches(self) -> Iterator[dict[str, list[Any]]]:
+        cornell = dict(cornell_copies(self.source.paths()))
+        for origin in self.source.origins():
+            if isinstance(origin, Path) and origin in cornell:
+                yield from column_batches(
+                    _FIELDS, cornell_rows(origin, cornell[origin], self.source.encoding, self.skipped)
+                )
+            elif origin in cornell.values():
+                continue
+            elif isinstance(origin, Path) and is_plain_text(self.source, origin):
+                yield from _text_batches(origin, self.source.encoding)
+            else:
+                yield from column_batches(_FIELDS, self._cell_rows(origin))
+
+    def _cell_rows(self, origin: Path | Source) -> Iterator[tuple[str, bool, bool]]:
+        shard = open_shard(self.source, origin, self.names)
+        [column] = find_text_columns(Table([shard]), self.names, count=1)
+        position = shard.columns.index(column)
+        for _, cells in shard.data_rows(self.skipped):
+            if text := cell_text(cells[position]):
+                yield text, True, False
+            else:
+                self.skipped["rows with no text"] += 1
+
+
+def _text_batches(path: Path, encoding: str | None) -> Iterator[dict[str, list[Any]]]:
+    """Works on a block of lines at a time: a corpus may have hundreds of millions."""
+    if SEPARATOR in first_line(path, encoding):
+        raise InputError(
+            f"{path} is one file of the Cornell corpus. Give the folder with {' and '.join(CORNELL_FILES)}."
+        )
+    has_documents = _has_blank_line_between_texts(path, encoding)
+    previous_text = ""
+    for lines in line_blocks(path, encoding):
+        texts, follows = [], []
+        for text in map(cell_text, lines):
+            if text:
+                texts.append(text)
+                follows.append(has_documents and previous_text != "")
+            previous_text = text
+        yield {"text": texts, "starts": [not is_pair for is_pair in follows], "follows": follows}
+
+
+def _has_blank_line_between_texts(path: Path, encoding: str | None) -> bool:
+    has_text = has_blank_after_text = False
+    for line in read_lines(path, encoding):
+        if not line.strip():
+            has_blank_after_text = has_text
+        elif has_blank_after_text:
+            return True
+        else:
+            has_text = True
+    return False

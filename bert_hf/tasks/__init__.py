@@ -1,0 +1,1 @@
+"""One package a task. Nothing outside this folder asks which task it serves."""

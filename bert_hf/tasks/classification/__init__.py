@@ -1,0 +1,1 @@
+"""Classification: from labelled texts to a classifier."""

@@ -1,0 +1,118 @@
+"""The classifier that a run starts from: its labels, its tokenizer, its config and its head."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import set_seed
+
+from bert_hf.arguments import ClassifyArguments
+from bert_hf.convert.loading import is_classifier, load_config, load_model, load_tokenizer
+from bert_hf.convert.vocabulary import change_vocabulary
+from bert_hf.data.classification import sample_lengths
+from bert_hf.data.coverage import with_missing_characters
+from bert_hf.data.labels import REGRESSION, Labels
+from bert_hf.inference.decisions import label_names
+from bert_hf.model import BertHFConfig, BertHFForSequenceClassification
+from bert_hf.tasks import defaults
+from bert_hf.tasks.base import Context
+from bert_hf.tasks.classification.data import LabelledData
+from bert_hf.tasks.configs import checked_length, own_tokenizer, tokenizer_fields, tokenizer_for_classifier
+
+logger = logging.getLogger(__name__)
+
+
+class ClassifierStart:
+    """Also splits `data`, which needs the labels. A resumed run takes everything from its checkpoint."""
+
+    def __init__(self, context: Context, data: LabelledData) -> None:
+        arguments: ClassifyArguments = context.arguments
+        self.arguments, self.data, name = arguments, data, str(arguments.model_name_or_path)
+        found = Labels.fit(data.examples["train"], arguments.problem_type, arguments.keep_labels_apart)
+        if checkpoint := context.checkpoint:
+            self.model = load_model(BertHFForSequenceClassification, checkpoint, new_head=False)
+            self.tokenizer = load_tokenizer(checkpoint)
+            data.split(
+                arguments, replace(found, names=label_names(self.model.config)), context.data_seed, context.choices
+            )
+            return
+
+        base = load_config(name)
+        known = _known_labels(base, found, arguments.pooling)
+        names = [*known, *_new_names(found, known)]
+        data.split(arguments, replace(found, names=names), context.data_seed, context.choices)
+        keeps_head = bool(known) and (found.problem_type != REGRESSION or self._has_like_targets(base))
+        self.own_tokenizer = own_tokenizer(name, arguments.trust_remote_code)
+        if context.adapted:
+            self.extended_tokenizer = load_tokenizer(context.adapted)
+        else:
+            self.extended_tokenizer = with_missing_characters(self.own_tokenizer, data.sample)
+
+        set_seed(context.seed)
+        fields = self._config_fields(base, keeps_head)
+        fields |= {key: context.choices.keep(key, fields[key]) for key in ("max_seq_length", "pooling", "truncation")}
+        self.model = load_model(BertHFForSequenceClassification, name, **fields)
+        change_vocabulary(self.model, self.own_tokenizer, self.extended_tokenizer)
+        self.tokenizer = tokenizer_for_classifier(self.model.config, self.extended_tokenizer)
+        if keeps_head:
+            _copy_head(load_model(BertHFForSequenceClassification, name, new_head=False), self.model)
+            logger.info("The head of %s is kept, with %d new label(s).", name, len(names) - len(known))
+        elif any(architecture.endswith("ForSequenceClassification") for architecture in base.architectures or ()):
+            logger.info("The head of %s was for other labels or another pooling, so a new one is trained.", name)
+
+    def _has_like_targets(self, base: BertHFConfig) -> bool:
+        """Whether a regression goes on in the units that the earlier one had."""
+        standardised = (self.data.training.labels - base.target_mean) / base.target_scale
+        return bool(abs(standardised.mean()) < 2 and 0.25 < standardised.std() < 4)
+
+    def _config_fields(self, base: BertHFConfig, keeps_head: bool) -> dict[str, Any]:
+        arguments, data, tokenizer = self.arguments, self.data, self.extended_tokenizer
+        examples, labels, targets = data.training.examples, data.labels, data.training.labels
+        lengths = sample_lengths(examples.dataset, data.training.rows, tokenizer, base.max_position_embeddings)
+        fields = {
+            **tokenizer_fields(tokenizer),
+            "id2label": dict(enumerate(labels.names)),
+            "label2id": {name: index for index, name in enumerate(labels.names)},
+            "problem_type": labels.problem_type,
+            "keep_labels_apart": labels.keep_apart,
+            "text_columns": examples.text_columns,
+            "label_column": examples.label_column,
+            "max_seq_length": defaults.classifier_length(lengths, base),
+            "truncation": "head_tail",
+            "pooling": "last4",
+            "classifier_dropout": base.hidden_dropout_prob,
+        }
+        if labels.problem_type == REGRESSION:
+            fields |= {
+                "target_mean": float(targets.mean()),
+                "target_scale": float(targets.std(dtype=np.float64)) or 1.0,
+            }
+        if keeps_head:
+            fields |= {key: getattr(base, key) for key in ("pooling", "truncation", "target_mean", "target_scale")}
+            fields["max_seq_length"] = max(fields["max_seq_length"], base.max_seq_length or 0)
+        given = {key: getattr(arguments, key) for key in ("max_seq_length", "pooling", "truncation")}
+        fields |= {key: value for key, value in given.items() if value}
+        checked_length(fields["max_seq_length"], base)
+        return fields
+
+
+def _known_labels(base: BertHFConfig, found: Labels, pooling: str | None) -> list[str]:
+    """All labels of the model to start from, if it is a classifier whose head can serve for some of these."""
+    if not is_classifier(base) or base.problem_type != found.problem_type or pooling not in (None, base.pooling):
+        return []
+    known = label_names(base)
+    return known if len(_new_names(found, known)) < len(found.names) else []
+
+
+def _new_names(found: Labels, known: list[str]) -> list[str]:
+    known_keys = set(map(found.key, known))
+    return [name for name in found.names if found.key(name) not in known_keys]
+
+
+@torch.no_grad()
+def _copy_head(source: BertHFForSequenceClassification, model: BertHFForSequenceClassification) -> None:
+    """The known labels come first, in their earlier order."""
+    for old, new in zip(source.classifier.parameters(), model.classifier.parameters(), strict=True):
+        new[: len(old)] = old

@@ -1,0 +1,81 @@
+"""The settings that follow the model, the data and the device when the user leaves them open."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from bert_hf.data.packing import round_up
+from bert_hf.model import BertHFConfig
+from bert_hf.training.fast.costs import flops_per_token
+
+# layers, width, vocabulary
+SIZES = {"tiny": (4, 256, 8192), "small": (8, 512, 16384), "base": (12, 768, 32768), "large": (24, 1024, 32768)}
+PRETRAINING = {"warmup_steps": 0.1, "adam_beta2": 0.98, "weight_decay": 0.1}
+FINE_TUNING = {"warmup_steps": 0.1, "weight_decay": 0.01, "load_best_model_at_end": True}
+CONTINUED_EPOCHS = 3.0
+FROZEN_ENCODER_RATE = 2e-3
+_BATCH_PER_ROOT = 2  # tokens a step, for each root of the run's tokens
+
+
+def shape(size: str, changes: dict[str, Any]) -> dict[str, int]:
+    """Heads and feed-forward follow the width, also where `changes` sets that."""
+    layers, width = SIZES[size][0], changes.get("hidden_size", SIZES[size][1])
+    # A gated feed-forward has three matrices for the plain one's two; two thirds of the width keeps the cost equal.
+    inner = max(1, round(width / 24)) * 64 if changes.get("gated_feed_forward", True) else 4 * width
+    return {
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "num_attention_heads": max(1, width // 64),
+        "intermediate_size": inner,
+    }
+
+
+def model_size(text_bytes: int, device: torch.device) -> str:
+    if device.type == "cpu" or text_bytes < 20e6:
+        return "tiny"
+    return "small" if text_bytes < 2e9 else "base"
+
+
+def pretraining_epochs(config: BertHFConfig, corpus_tokens: int, device: torch.device) -> float:
+    """About 20 tokens a weight on a GPU, and a quarter of an hour's worth on a CPU; from 1 to 40 passes."""
+    wanted = 20e6 if device.type == "cpu" else 20 * flops_per_token(config, 1.0) / 6
+    return float(np.clip(round(wanted / corpus_tokens), 1, 40))
+
+
+def pretraining_batch(run_tokens: float, mean_length: float) -> int:
+    """Samples a step. Longer runs bear larger batches: the best grew with the root of the run's tokens."""
+    tokens = np.clip(_BATCH_PER_ROOT * run_tokens**0.5, 512, 2**19)
+    return max(8, round(tokens / mean_length / 8) * 8)
+
+
+def tokens_in_steps(steps: int) -> float:
+    """The run for which `pretraining_batch` gives this many steps."""
+    return float(_BATCH_PER_ROOT * steps) ** 2
+
+
+def pretraining_rate(config: BertHFConfig, muon: bool, continued: bool) -> float:
+    if continued:
+        return 2 * fine_tuning_rate(config)
+    adamw_rate = 1e-3 if config.pre_norm else 5e-4
+    return (2e-3 if muon else adamw_rate) * (512 / config.hidden_size) ** 0.5
+
+
+def fine_tuning_rate(config: BertHFConfig) -> float:
+    if config.from_scratch:
+        return min(4e-4 * 256 / config.hidden_size, 1e-3)
+    return min(3e-5 * (768 / config.hidden_size) ** 1.5 * (12 / config.num_hidden_layers) ** 0.5, 3e-4)
+
+
+def classifier_length(lengths: np.ndarray, config: BertHFConfig) -> int:
+    """Enough for 99 texts in 100. No padding is computed, so room to spare costs nothing."""
+    return min(max(64, round_up(int(np.quantile(lengths, 0.99)), 32)), config.max_position_embeddings)
+
+
+def fine_tuning_batch(samples: int) -> int:
+    return 16 if samples < 5000 else 32
+
+
+def fine_tuning_epochs(samples: int, batch: int) -> float:
+    """Three, or more for a small set: a few dozen steps leave a new head untrained."""
+    return float(np.clip(round(300 * batch / samples), 3, 20))

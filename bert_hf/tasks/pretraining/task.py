@@ -1,0 +1,162 @@
+"""Pretraining as a task."""
+
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from transformers import set_seed
+
+from bert_hf.arguments import PretrainArguments
+from bert_hf.convert.loading import load_model, load_tokenizer
+from bert_hf.devices import rough_flops
+from bert_hf.errors import InputError, describe
+from bert_hf.hub.card import MASK_FILLING, CardText
+from bert_hf.model import BertHFForPreTraining
+from bert_hf.tasks import defaults
+from bert_hf.tasks.base import Context, Plan, Task
+from bert_hf.tasks.configs import OVERRIDABLE, overrides, tokenizer_for_encoder
+from bert_hf.tasks.pretraining.data import PretrainingData, Texts
+from bert_hf.tasks.pretraining.initialization import COUNTED_TOKENS, initialize_from_text
+from bert_hf.tasks.pretraining.predictor import MaskFiller
+from bert_hf.tasks.pretraining.start import choose_tokenizer, starting_model
+from bert_hf.training.fast.costs import flops_per_token
+from bert_hf.training.objectives import Joint, MaskedTokenLoss, NextSentenceLoss
+
+if TYPE_CHECKING:
+    from bert_hf.training.trainer import PackedTrainer
+
+logger = logging.getLogger(__name__)
+
+
+class Pretraining(Task):
+    model_class = BertHFForPreTraining
+    predictor_class = MaskFiller
+    default_recipe = "modern"
+
+    def check(self, arguments: PretrainArguments) -> None:
+        of_a_new_tokenizer = ["tokenizer_type", "vocab_size", "lowercase", "min_frequency", "limit_alphabet"]
+        of_a_new_model = [*of_a_new_tokenizer, "model_size", "initialization"]
+        settled_by = {"tokenizer_name": of_a_new_tokenizer, "model_name_or_path": of_a_new_model}
+        for source, names in settled_by.items():
+            for name in names:
+                if getattr(arguments, source) and getattr(arguments, name) is not None:
+                    raise InputError(f"--{name} is settled by --{source}. Leave one of them out.")
+        if arguments.join_lines and arguments.objective == "mlm+nsp":
+            raise InputError("NSP pairs the lines of a document, so it cannot join them. Leave out --join_lines.")
+
+    def read(self, arguments: PretrainArguments) -> dict[str, Any]:
+        self.texts = Texts(arguments)
+        asked = overrides(arguments.config_overrides)
+        if arguments.model_size:
+            layers, width, _ = defaults.SIZES[arguments.model_size]
+            asked = {"num_hidden_layers": layers, "hidden_size": width} | asked
+        contents = {"corpus": self.texts.training.fingerprint, "validation data": self.texts.validation.fingerprint}
+        return contents | {f"config.{name}": value for name, value in asked.items()}
+
+    def plan(self, context: Context) -> tuple[None, Plan]:
+        arguments, in_turn, texts = context.arguments, context.processes.in_turn, self.texts
+        in_turn(lambda: texts.split(arguments.validation_split_percentage, context.data_seed, context.choices))
+        self.model, self.tokenizer = self._model_and_tokenizer(context)
+        length = context.choices.values["max_seq_length"]
+        self.data = data = in_turn(lambda: PretrainingData(arguments, texts, self.tokenizer, length, context.data_seed))
+        self.data_report = data.report
+
+        objective: Any = MaskedTokenLoss(context.training.get("label_smoothing_factor", 0), data.frequency_losses)
+        metric_names = ["loss", "mlm_loss", "mlm_accuracy", "perplexity"]
+        if data.collator.next_sentence:
+            objective = Joint(objective, NextSentenceLoss())
+            metric_names += ["nsp_loss", "nsp_accuracy"]
+        continues = bool(arguments.model_name_or_path)
+        muon = not continues and "optim" not in context.training if arguments.muon is None else arguments.muon
+        usual = {"learning_rate": defaults.pretraining_rate(self.model.config, muon, continues), **defaults.PRETRAINING}
+        training = usual | self._usual_length(context) | context.training
+        is_rotary = self.model.config.position_embedding_type == "rotary"
+        from_text = (arguments.initialization or ("text" if is_rotary else "random")) == "text" and not continues
+        return None, Plan(
+            model=self.model,
+            collator=data.collator,
+            objective=objective,
+            train_rows=data.training,
+            eval_rows=data.validation if len(data.validation) else None,
+            metric_names=metric_names,
+            training=training,
+            usual_batch=self._usual_batch(context, training),
+            muon=muon,
+            minutes=arguments.max_minutes,
+            initialize=self._initialize_from_text if from_text else None,
+        )
+
+    def _model_and_tokenizer(self, context: Context) -> tuple[BertHFForPreTraining, Any]:
+        if checkpoint := context.checkpoint:
+            return load_model(BertHFForPreTraining, checkpoint, new_head=False), load_tokenizer(checkpoint)
+        arguments, in_turn = context.arguments, context.processes.in_turn
+        size = arguments.model_size or defaults.model_size(self.texts.size, context.processes.device)
+        size = context.choose_for_device("model_size", size)
+        tokenizer = in_turn(lambda: choose_tokenizer(arguments, self.texts, size, context.data_seed))
+        set_seed(context.seed)
+        model, length = in_turn(lambda: starting_model(arguments, tokenizer, size))
+        context.choices.keep("max_seq_length", length)
+        context.choices.values |= {f"config.{name}": getattr(model.config, name) for name in OVERRIDABLE}
+        return model, tokenizer_for_encoder(model.config, tokenizer)
+
+    def _usual_length(self, context: Context) -> dict[str, float]:
+        if context.arguments.max_minutes or {"num_train_epochs", "max_steps"} & context.training.keys():
+            return {}
+        tokens = self.data.training.lengths.sum()
+        epochs = defaults.pretraining_epochs(self.model.config, tokens, context.processes.device)
+        epochs = defaults.CONTINUED_EPOCHS if context.arguments.model_name_or_path else epochs
+        return {"num_train_epochs": context.choose_for_device("epochs", epochs)}
+
+    def _usual_batch(self, context: Context, training: dict[str, Any]) -> int:
+        """It follows the run's tokens, by whichever limit ends the run first."""
+        lengths, processes = self.data.training.lengths, context.processes
+        tokens = training.get("num_train_epochs", np.inf) * lengths.sum()
+        if training.get("max_steps", -1) > 0:
+            tokens = defaults.tokens_in_steps(training["max_steps"])
+        if minutes := context.arguments.max_minutes:
+            flops = 60 * minutes * processes.count * rough_flops(processes.device, context.dtype)
+            tokens = min(tokens, flops / flops_per_token(self.model.config, self.data.collator.mlm_probability))
+        return processes.gather(defaults.pretraining_batch(tokens, lengths.mean()))[0]
+
+    def _initialize_from_text(self, _: Path) -> None:
+        with torch.random.fork_rng(devices=[]):
+            initialize_from_text(self.model, self.data.corpus.running_text(COUNTED_TOKENS), self.data.frequency_losses)
+
+    def announce(self) -> None:
+        config = self.model.config
+        shape = {
+            "layers": config.num_hidden_layers,
+            "width": config.hidden_size,
+            "weights": self.model.num_parameters(),
+        }
+        logger.info("Data  %s", describe(self.data_report))
+        logger.info("Model  %s", describe(shape | {"vocabulary": config.vocab_size}))
+
+    def conclude(self, trainer: "PackedTrainer", results: dict[str, float]) -> dict[str, float]:
+        if not results["train_loss"]:
+            raise InputError("No token was masked in the whole run, so there was nothing to predict. Give more text.")
+        is_no_better = results.get("eval_mlm_loss", 0) >= results.get("eval_unigram_loss", np.inf)
+        return {"learned_nothing": True} if is_no_better else {}
+
+    @torch.no_grad()
+    def write_reports(self, folder: Path) -> None:
+        """Writes no file: it logs the model's guesses for the middle token of a few texts."""
+        rows, tokenizer = self.data.validation if len(self.data.validation) else self.data.corpus, self.tokenizer
+        for index in np.unique(np.linspace(0, len(rows) - 1, 4).astype(int)):
+            sample = rows.take(np.array([index]))
+            ids = torch.tensor(sample.input_ids, dtype=torch.long)
+            place = int(sample.lengths[0] if sample.first_lengths is None else sample.first_lengths[0]) // 2
+            truth, ids[place] = int(ids[place]), tokenizer.mask_token_id
+            states = self.model.encoder(ids[None].to(self.model.device)).last_hidden_state
+            guesses = self.model.mlm(states[0, place]).topk(3).indices.tolist()
+            logger.info(
+                "%s\n    -> %s  (was: %s)",
+                tokenizer.decode(ids[max(1, place - 10) : min(place + 10, len(ids) - 1)].tolist()),
+                ", ".join(tokenizer.decode([guess]).strip() for guess in guesses),
+                tokenizer.decode([truth]).strip(),
+            )
+
+    def card_text(self) -> CardText:
+        return MASK_FILLING

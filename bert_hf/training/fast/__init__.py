@@ -1,0 +1,1 @@
+"""What makes a step fast: lasting gradients, CUDA graphs, compiling and the fused optimiser."""

@@ -1,0 +1,163 @@
+"""One batch's forward and backward pass, into gradient buffers that last for the whole run."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from bert_hf.devices import autocast
+from bert_hf.inference.operators import private_operators
+from bert_hf.model.layers import Embeddings
+from bert_hf.training.fast.compiling import compile_blocks, restore_blocks
+from bert_hf.training.fast.graphs import Replayer
+from bert_hf.training.objectives import Objective
+
+logger = logging.getLogger(__name__)
+_MOST_OVERFLOWS_IN_A_ROW = 30
+
+
+@contextmanager
+def _sparse_gradients(tables: list[nn.Embedding]) -> Iterator[None]:
+    """A batch touches few rows of an embedding table. Adding just those saves several passes over the whole table."""
+    for table in tables:
+        table.sparse = True
+    try:
+        yield
+    finally:
+        for table in tables:
+            table.sparse = False
+
+
+class Gradients(nn.Module):
+    """Trainer sees this in the place of a DDP wrapper: graph replay runs no hooks, so ranks add up `flat` instead."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        objective: Objective,
+        dtype: torch.dtype,
+        replayer: Replayer,
+        *,
+        accumulate: bool = False,
+        scaler: torch.amp.GradScaler | None = None,
+        compiled: bool = False,
+    ) -> None:
+        super().__init__()
+        self.model, self.objective, self.dtype, self.replayer = model, objective, dtype, replayer
+        self.accumulate, self.scaler, self.compiled = accumulate, scaler, compiled
+        device = replayer.device
+        self.trained = [weight for weight in self.parameters() if weight.requires_grad]
+        # Each buffer starts on a 64-byte boundary; kernels are vectorised only for aligned tensors.
+        sizes = [weight.numel() + -weight.numel() % 16 for weight in self.trained]
+        self.flat = torch.zeros(sum(sizes), device=device)
+        for weight, buffer in zip(self.trained, self.flat.split(sizes), strict=True):
+            weight.grad = buffer[: weight.numel()].view_as(weight)
+
+        # Linear layers run on half-precision copies. One fused cast then replaces autocast's two for each weight.
+        self.copies: dict[str, Tensor] = {}
+        self.originals: list[Tensor] = []
+        self.uncopied: list[Tensor] = []  # a tied weight is here for its look-ups, and has a copy for its decoder
+        for prefix, module in self.named_modules():
+            for name, weight in module.named_parameters(prefix, recurse=False):
+                if weight.requires_grad and isinstance(module, nn.Linear) and dtype != torch.float32:
+                    self.copies[name] = nn.Parameter(weight.detach().to(dtype))
+                    self.originals.append(weight)
+                elif weight.requires_grad and not any(weight is other for other in self.uncopied):
+                    self.uncopied.append(weight)
+        self._copied = set(self.originals)
+        self._tables = [
+            table
+            for module in model.modules()
+            if isinstance(module, Embeddings)
+            for table in module.children()
+            if isinstance(table, nn.Embedding)
+        ]
+
+        self.latest = torch.zeros((), device=device)
+        self.totals = torch.zeros(len(objective.names), device=device)
+        self.all_finite = torch.ones((), dtype=torch.bool, device=device)
+        self.finite_batches = torch.zeros((), dtype=torch.long, device=device)  # those before the first bad one
+        self.bad_in_a_row = torch.zeros_like(self.finite_batches)
+        if scaler is not None:
+            scaler.scale(self.latest)  # it sets itself up at its first use, and a process may start with no samples
+        if compiled:
+            compile_blocks(model)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Graphs hold the buffers' addresses. Without accumulation, the next batch overwrites them anyway."""
+        if self.accumulate:
+            self.flat.zero_()
+
+    def add(self, batch: dict[str, np.ndarray]) -> Tensor:
+        """Adds the gradient of this batch's share of the step's loss, and returns that share."""
+        if "input_ids" not in batch:
+            if not self.accumulate:
+                self.flat.zero_()
+            self._record(torch.zeros_like(self.totals))
+            return self.latest
+        try:
+            self.replayer(self._differentiate, batch)
+        except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
+            if not self.compiled:
+                raise
+            logger.warning("Compiling failed, so blocks run uncompiled: %s", str(error).splitlines()[0])
+            self.uncompile()
+            self.replayer(self._differentiate, batch)
+        return self.latest
+
+    def release(self) -> None:
+        """Leaves the model as a plain one, and frees the buffers and the graphs."""
+        self.uncompile()
+        self.replayer.release()
+        self.eval()  # which also frees dropout's masks
+        self.flat, self.copies = self.flat.new_empty(0), {}
+        for weight in self.trained:
+            weight.grad = None
+
+    def uncompile(self) -> None:
+        self.compiled = False
+        restore_blocks(self.model)
+
+    def _differentiate(self, batch: dict[str, Tensor]) -> None:
+        if self.copies:
+            with torch.no_grad():
+                torch._foreach_copy_(list(self.copies.values()), self.originals)
+        torch.func.functional_call(self, self.copies, (batch,), tie_weights=False)
+
+    def forward(self, batch: dict[str, Tensor]) -> None:
+        """The backward pass is in here too, since activation checkpointing must recompute with the same copies."""
+        with autocast(self.replayer.device, self.dtype), _sparse_gradients(self._tables), private_operators():
+            sums = self.objective(self.model, batch)
+        parts = torch.stack([sums[name].float() for name in self.objective.names]) / batch["counts"]
+        loss = parts.sum() if self.scaler is None else self.scaler.scale(parts.sum())
+        gradients = torch.autograd.grad(loss, [*self.copies.values(), *self.uncopied], materialize_grads=True)
+        # Nothing lasting has changed before this line, so a batch that failed can be tried again.
+        self._store(self.originals, gradients[: len(self.copies)])
+        self._store(self.uncopied, gradients[len(self.copies) :])
+        self._record(parts.detach())
+
+    def _store(self, weights: list[Any], gradients: Sequence[Tensor]) -> None:
+        """The gradients have one dtype: a mixed list would fall back to a kernel for each tensor."""
+        pairs = list(zip(weights, gradients, strict=True))
+        if dense := [(weight.grad, values) for weight, values in pairs if not values.is_sparse]:
+            store: Any = torch._foreach_add_ if self.accumulate else torch._foreach_copy_
+            store(*zip(*dense, strict=True))
+        for weight, values in pairs:
+            if values.is_sparse:
+                if not self.accumulate and weight not in self._copied:
+                    weight.grad.zero_()
+                weight.grad.index_add_(0, values._indices()[0], values._values())
+
+    def _record(self, parts: Tensor) -> None:
+        is_finite = parts.isfinite().all()
+        self.bad_in_a_row.add_(1).mul_(~is_finite)
+        # In fp16 a batch may overflow by chance. The scaler skips that step, and only a series of them ends the run.
+        self.all_finite &= self.bad_in_a_row <= (0 if self.scaler is None else _MOST_OVERFLOWS_IN_A_ROW)
+        self.finite_batches += self.all_finite
+        parts = parts.where(is_finite, 0)
+        torch.sum(parts, 0, out=self.latest)
+        self.totals += parts

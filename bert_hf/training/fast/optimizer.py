@@ -1,0 +1,80 @@
+"""Clipping, AdamW and Muon as one piece of work that a CUDA graph can replay."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+from transformers import TrainingArguments
+
+from bert_hf.model.layers import Block
+from bert_hf.training.fast.gradients import Gradients
+from bert_hf.training.fast.orthogonal import orthogonalize
+
+_MUON_MOMENTUM = 0.95
+
+
+class FusedOptimizer(torch.optim.Optimizer):
+    """AdamW on everything; or Muon on the blocks' matrices, batched by shape, and AdamW on the rest."""
+
+    def __init__(self, gradients: Gradients, args: TrainingArguments, decayed_names: list[str], muon: bool) -> None:
+        """`decayed_names` are names within `gradients`, which holds the model and the objective."""
+        blocks = [module for module in gradients.modules() if isinstance(module, Block)]
+        in_blocks = {weight for block in blocks for weight in block.parameters()}
+        groups = defaultdict(list)
+        for name, weight in gradients.named_parameters():
+            if weight.requires_grad:
+                muon_shape = weight.shape if muon and weight.ndim == 2 and weight in in_blocks else None
+                groups[muon_shape, name in decayed_names].append(weight)
+        super().__init__(
+            [
+                {"params": weights, "muon": shape is not None, "weight_decay": args.weight_decay if decayed else 0.0}
+                for (shape, decayed), weights in groups.items()
+            ],
+            # "fused" makes load_state_dict put the step counts on the device.
+            {"lr": args.learning_rate, "fused": True},
+        )
+        self.gradients, self.args = gradients, args
+        self.gradient_norm = torch.zeros((), device=gradients.flat.device)
+
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        rates = np.array([group["lr"] for group in self.param_groups], np.float32)
+        self.gradients.replayer(self._update, {"rates": rates})
+
+    @torch.no_grad()
+    def _update(self, inputs: dict[str, Tensor]) -> None:
+        flat = self.gradients.flat
+        torch.sqrt(flat @ flat, out=self.gradient_norm)
+        excess = (self.gradient_norm / (self.args.max_grad_norm or torch.inf)).clamp(min=1)
+        for group, rate in zip(self.param_groups, inputs["rates"], strict=True):
+            (self._muon if group["muon"] else self._adamw)(group, rate, excess)
+
+    def _adamw(self, group: dict[str, Any], rate: Tensor, excess: Tensor) -> None:
+        weights = group["params"]
+        for weight in weights:
+            if not self.state[weight]:
+                moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+                self.state[weight] = {**moments, "step": weight.new_zeros(())}
+        means, squares, steps = ([self.state[w][name] for w in weights] for name in ("exp_avg", "exp_avg_sq", "step"))
+        adamw(
+            weights, [weight.grad for weight in weights], means, squares, [], steps,
+            fused=True, grad_scale=excess, amsgrad=False, maximize=False, lr=rate, weight_decay=group["weight_decay"],
+            beta1=self.args.adam_beta1, beta2=self.args.adam_beta2, eps=self.args.adam_epsilon,
+        )  # fmt: skip
+
+    def _muon(self, group: dict[str, Any], rate: Tensor, excess: Tensor) -> None:
+        weights = group["params"]
+        gradient = torch.stack([weight.grad for weight in weights]).div_(excess)
+        state = self.state[weights[0]]  # the group's momenta are one tensor, kept under its first weight
+        if not state:
+            state["momentum"] = torch.zeros_like(gradient)
+        state["momentum"].lerp_(gradient, 1 - _MUON_MOMENTUM)
+        direction = gradient.lerp_(state["momentum"], _MUON_MOMENTUM)
+        update = orthogonalize(direction.bfloat16() if self.gradients.dtype == torch.bfloat16 else direction)
+        # This scale gives the update the size of a typical AdamW one, so that both share a learning rate.
+        direction.copy_(update).mul_(rate * (0.2 * max(weights[0].shape) ** 0.5))
+        if group["weight_decay"]:
+            torch._foreach_mul_(weights, 1 - rate * group["weight_decay"])
+        torch._foreach_sub_(weights, direction.unbind())

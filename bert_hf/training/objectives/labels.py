@@ -1,0 +1,53 @@
+"""A classifier's loss."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers.modeling_outputs import SequenceClassifierOutput
+
+from bert_hf.training.objectives.base import Batch, Objective
+
+
+class LabelLoss(Objective):
+    """The loss that the classifier's `problem_type` asks for. Weights and smoothing apply to training alone.
+
+    Args:
+        class_weights: A weight for each class, or for each label's positive rows.
+        label_smoothing: As `label_smoothing_factor`.
+        function: Trainer's `compute_loss_func`, in place of all that.
+    """
+
+    names = ("loss",)
+    class_weights: Tensor | None
+
+    def __init__(
+        self, class_weights: Sequence[float] = (), label_smoothing: float = 0.0, function: Callable | None = None
+    ) -> None:
+        super().__init__()
+        weights = torch.tensor(class_weights, dtype=torch.float32) if len(class_weights) else None
+        self.register_buffer("class_weights", weights, persistent=False)
+        self.label_smoothing, self.function = label_smoothing, function
+
+    def counts(self, batch: dict[str, np.ndarray]) -> dict[str, float]:
+        return {"loss": len(batch.get("labels", ()))}
+
+    def forward(self, model: Any, batch: Batch) -> dict[str, Tensor]:
+        logits = model.classify_packed(batch)
+        return {"loss": self._sum(model, logits, batch["labels"], self.class_weights, self.label_smoothing)}
+
+    def evaluate(self, model: Any, batch: Batch, with_predictions: bool) -> tuple[dict[str, Tensor], Batch]:
+        logits = model.classify_packed(batch)
+        predicted = {"predictions": logits, "indices": batch["indices"]}
+        if "labels" not in batch:
+            return {}, predicted
+        return {"loss": self._sum(model, logits, batch["labels"])}, predicted | {"labels": batch["labels"]}
+
+    def _sum(self, model: Any, logits: Tensor, labels: Tensor, *options: Any) -> Tensor:
+        if self.function is None:
+            return model.sample_losses(logits, labels, *options).sum()
+        # It returns a mean, whether it divides by the count that it is given or by the batch's own.
+        outputs = SequenceClassifierOutput(logits=logits.float())
+        return self.function(outputs, labels, num_items_in_batch=len(labels)) * len(labels)

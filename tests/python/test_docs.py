@@ -1,0 +1,24 @@
+"""The manual's Python examples run as they are written, but for their length."""
+
+import re
+import shutil
+
+import pytest
+
+from tests.support import ROOT
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+def test_the_examples_run(tmp_path, monkeypatch, page):
+    monkeypatch.chdir(tmp_path)
+    lines = (ROOT / "bert_hf/sample/film_talk.txt").read_text().splitlines()[:100]
+    (tmp_path / "corpus.txt").write_text("\n".join(lines))
+    shutil.copy(ROOT / "bert_hf/sample/reviews.csv", tmp_path)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+    code = "\n".join(blocks).replace("max_minutes=10", "max_steps=3, config_overrides='hidden_size=32'")
+    names = {}
+    exec(code, names)
+
+    assert [set(row) for row in names["model"].predict(["A fine film."])] == [{"prediction", "score"}]
+    if page != "README.md":
+        assert names["trainer"].state.global_step > 0 and -100 in names["masked"][0]["labels"]

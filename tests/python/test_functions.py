@@ -1,0 +1,138 @@
+"""`bert_hf.pretrain`, `classify` and `load`: data in, model out."""
+
+import logging
+import re
+from pathlib import Path
+
+import datasets
+import pandas as pd
+import pytest
+from transformers import EarlyStoppingCallback
+
+import bert_hf
+from bert_hf.keywords import with_keywords
+from tests.support import FILLER, TINY, answers, assert_same_weights, classify_tiny
+
+SMALL = {"use_cpu": True, "bf16": False, "per_device_train_batch_size": 8, "max_steps": 4}
+
+
+@pytest.fixture(scope="module")
+def frame(reviews):
+    return pd.read_csv(reviews)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory, encoder, frame):
+    options = SMALL | {"max_steps": 150, "learning_rate": 3e-3}
+    return bert_hf.classify(frame, model_name_or_path=encoder, output_dir=tmp_path_factory.mktemp("model"), **options)
+
+
+def test_every_form_of_the_data_trains_the_commands_model(tmp_path, encoder, reviews, frame):
+    classify_tiny(encoder, reviews, tmp_path / "command")
+    forms = [
+        Path(reviews),
+        [reviews],
+        frame,
+        frame.to_dict("list"),
+        frame.to_dict("records"),
+        list(zip(frame.text, frame.label, strict=True)),
+        datasets.Dataset.from_pandas(frame),
+    ]
+    for number, data in enumerate(forms):
+        bert_hf.classify(data, model_name_or_path=encoder, output_dir=tmp_path / str(number), **SMALL)
+        assert_same_weights(tmp_path / str(number), tmp_path / "command")
+
+
+def test_the_model_predicts_any_form_of_texts_in_order(model, frame, reviews):
+    texts = frame.text.tolist()
+    found = model.predict(texts)
+    assert [row["prediction"] for row in found] == frame.label.tolist()
+    for form in (
+        frame.text,
+        frame.text.to_numpy(),
+        frame,
+        datasets.Dataset.from_pandas(frame),
+        Path(reviews),
+        iter(texts),
+    ):
+        assert model.predict(form) == found
+    assert model.predict(texts[3]) == pytest.approx(found[3], abs=1e-5) and model.predict([]) == []
+    assert model.predict(["", None, float("nan")]) == [{"prediction": None, "score": None}] * 3
+    renamed = frame.rename(columns={"text": "a"}).assign(b="the film was dreadful")
+    assert model.predict(renamed, text_column_names="a") == found
+    with pytest.raises(bert_hf.InputError, match="reads single texts, and was given 2"):
+        model.predict([("a", "b")])
+
+
+def test_the_model_evaluates_and_loads_again(model, frame, tmp_path):
+    assert model.metrics["eval_accuracy"] == 1 and not model.model.training
+    flipped = frame.assign(label=["good", *frame.label[1:]])
+    assert model.evaluate(flipped, output_dir=tmp_path)["test_accuracy"] == 119 / 120
+    assert pd.read_csv(tmp_path / "mistakes.csv").row.tolist() == [1]
+    model.model.save_pretrained(tmp_path / "again")
+    model.tokenizer.save_pretrained(tmp_path / "again")
+    [expected] = answers(tmp_path / "again", "a splendid film")
+    assert {"text": "a splendid film"} | bert_hf.load(tmp_path / "again").predict("a splendid film") == expected
+
+
+def test_a_model_of_pairs_takes_tuples_and_dicts(tmp_path, encoder, frame):
+    rows = list(zip(frame.text, frame.text[::-1], frame.label, strict=True))
+    model = bert_hf.classify(rows, model_name_or_path=encoder, output_dir=tmp_path, **SMALL)
+    one = model.predict(("a film", "the story"))
+    assert (
+        [one]
+        == model.predict([("a film", "the story")])
+        == model.predict([{"text": "a film", "text_pair": "the story"}])
+    )
+    with pytest.raises(bert_hf.InputError, match="reads pairs of texts, and was given 1"):
+        model.predict(["a film", "the story"])
+
+
+def test_an_encoder_comes_from_texts_fills_masks_and_is_scored(tmp_path, corpus):
+    texts = [line for line in Path(corpus).read_text().splitlines() if line]
+    options = SMALL | {"config_overrides": TINY, "max_seq_length": 32, "validation_file": texts[:50]}
+    encoder = bert_hf.pretrain(texts, output_dir=tmp_path, **options)
+    assert encoder.metrics["lines"] == len(texts) and encoder.predict("the [MASK] was")["prediction"] in [*FILLER, "."]
+    assert encoder.evaluate(texts[:50])["test_mlm_loss"] == pytest.approx(encoder.metrics["eval_mlm_loss"], rel=1e-5)
+
+
+def test_callbacks_reach_the_trainer(tmp_path, encoder, frame):
+    options = SMALL | {"max_steps": 100, "learning_rate": 0.0, "eval_steps": 2, "callbacks": [EarlyStoppingCallback(3)]}
+    model = bert_hf.classify(frame, model_name_or_path=encoder, output_dir=tmp_path, **options)
+    assert model.metrics["train_steps"] == 8
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"learning_rat": 1}, "learning_rat is not a keyword of this function; did you mean learning_rate"),
+        ({"pooling": "max"}, "pooling is one of 'last4', .*not 'max'"),
+        ({"max_seq_length": "64"}, "max_seq_length takes a value of type int"),
+        ({"max_seq_length": 2}, "^max_seq_length must be at least 8"),
+        ({"label_column_name": "stars"}, "the DataFrame has no column 'stars'.*choose with label_column_name"),
+        ({"output_dir": None}, "should go, with output_dir"),
+        ({"auto_find_batch_size": True}, "^auto_find_batch_size is not supported"),
+    ],
+)
+def test_errors_name_keywords(tmp_path, encoder, frame, flags, message):
+    with pytest.raises(bert_hf.InputError, match=message) as caught:
+        bert_hf.classify(frame, **{"model_name_or_path": encoder, "output_dir": tmp_path} | flags)
+    assert "--" not in str(caught.value)
+
+
+def test_flags_become_keywords_and_other_dashes_stay():
+    message = "Pass --problem_type regression or --bf16 false (--max_steps 5), --overwrite; --vocab_size is 'a --b'"
+    expected = """Pass problem_type="regression" or bf16=False (max_steps=5), overwrite=True; vocab_size is 'a --b'"""
+    assert with_keywords(message) == expected
+
+
+def test_a_notebook_gets_the_runs_choices_and_one_bar(tmp_path, encoder, frame, monkeypatch, capsys):
+    for module in ("training.progress_bar", "runs.process_state"):
+        monkeypatch.setattr(f"bert_hf.{module}.is_in_notebook", lambda: True)
+    monkeypatch.setattr(logging.getLogger("bert_hf"), "propagate", False)  # as if nobody had set up logging
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    bert_hf.classify(frame, model_name_or_path=encoder, output_dir=tmp_path, **SMALL, disable_tqdm=False)
+    shown = capsys.readouterr().err
+    bars = set(re.findall(r"([A-Za-z ]*):? *\d+%\|", shown))
+    assert {name.strip() for name in bars} == {""} and "Training with" in shown and "grad_norm" not in shown
+    assert not logging.getLogger("bert_hf").handlers and datasets.is_progress_bar_enabled()
