@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from typing import Any, ClassVar
 
 from transformers import PreTrainedTokenizerBase
@@ -13,6 +14,7 @@ from bert_hf.files.reading import Source, cell_text, find_text_columns, open_tab
 from bert_hf.files.reading.shard import column_batches
 
 Columns = dict[str, list[Any]]
+_FEW_TEXTS = 16  # for so few, setting the allocator and putting it back costs more than it saves
 
 
 class Predictor(ABC):
@@ -67,8 +69,9 @@ class Predictor(ABC):
             return batch, rows, self.tokenize([[column[row] for row in rows] for column in texts]) if rows else None
 
         # The next batch is read and tokenized while the model works on this one.
-        with ThreadPoolExecutor(1) as ahead, keeping_freed_memory(self.model.device):
-            ready = next_tokenized()
+        ready = next_tokenized()
+        is_large = ready is not None and len(ready[1]) > _FEW_TEXTS
+        with ThreadPoolExecutor(1) as ahead, keeping_freed_memory(self.model.device) if is_large else nullcontext():
             while ready:
                 waiting = ahead.submit(next_tokenized)
                 batch, rows, tokenized = ready

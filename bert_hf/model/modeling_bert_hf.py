@@ -333,12 +333,14 @@ class BertHFForSequenceClassification(BertHFPreTrainedModel):
     def sample_losses(
         self, logits: Tensor, labels: Tensor, class_weights: Tensor | None = None, label_smoothing: float = 0.0
     ) -> Tensor:
-        """One loss a sample. With no `problem_type`, the labels' form decides, as in the stock classes."""
-        logits = logits.float()
-        problem = self.config.problem_type
-        if problem == "regression" or self.config.num_labels == 1 and problem is None:
-            return ((logits - labels.view_as(logits)) / self.config.target_scale).square().mean(-1)
-        if problem == "multi_label_classification" or labels.is_floating_point() and problem is None:
+        """One loss a sample. With no `problem_type`, the labels' form sets it, as in the stock classes."""
+        logits, config = logits.float(), self.config
+        if config.problem_type is None:
+            classes = "multi_label_classification" if labels.is_floating_point() else "single_label_classification"
+            config.problem_type = "regression" if config.num_labels == 1 else classes
+        if config.problem_type == "regression":
+            return ((logits - labels.view_as(logits)) / config.target_scale).square().mean(-1)
+        if config.problem_type == "multi_label_classification":
             return functional.binary_cross_entropy_with_logits(
                 logits, labels.float(), pos_weight=class_weights, reduction="none"
             ).mean(-1)

@@ -366,7 +366,7 @@ class PackedTrainer(HookedTrainer):
         totals = self.processes.sum(self.gradients.totals.cpu().numpy().astype(np.float64))
         self.gradients.totals.zero_()
         self._unlogged += totals
-        self.clock.progress.loss_sum += totals.sum()
+        self.clock.progress.loss_sum += float(totals.sum())
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs and self.is_in_train and self.state.global_step > self._logged_step:

@@ -9,6 +9,7 @@ import transformers
 from torch.nn import functional
 from transformers import DataCollatorWithPadding, EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments
 
+import bert_hf
 from bert_hf import (
     BertHFForMaskedLM,
     BertHFForSequenceClassification,
@@ -269,3 +270,20 @@ def test_the_sentiment_recipe_trains_as_it_says(tmp_path, encoder, at_batch):
     assert history(tmp_path / "out", "learning_rate") == pytest.approx([2e-5, 1.6e-5, 1.2e-5, 0.8e-5, 0.4e-5])
     config = transformers.AutoConfig.from_pretrained(tmp_path / "out")
     assert (config.pooling, config.label_column, config.num_labels) == ("last4", "sentiment", 2)
+
+
+@pytest.mark.parametrize("several", [False, True])
+def test_a_classifier_from_ones_own_script_loads_and_answers_as_pipeline(tmp_path, tokenizer, labelled, several):
+    rows = (
+        labelled.map(lambda row: {"labels": [float(row["label"]), 1.0]}, remove_columns="label")
+        if several
+        else labelled
+    )
+    trainer = classifier(tmp_path, tokenizer, rows)
+    trainer.train()
+    trainer.save_model()
+    texts = ["a splendid film", "the film was " * 50 + "dreadful"]
+    found = bert_hf.load(tmp_path).predict(texts)
+    piped = transformers.pipeline("text-classification", str(tmp_path), device="cpu")(texts, truncation=True)
+    assert [np.max(row["score"]) for row in found] == pytest.approx([row["score"] for row in piped], abs=1e-4)
+    assert isinstance(found[0]["prediction"], list) == several

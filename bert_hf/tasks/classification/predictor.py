@@ -12,7 +12,7 @@ from bert_hf.data.batches import Batches, layout_for
 from bert_hf.data.classification import ClassifierTokenizer, Split
 from bert_hf.data.collators import PackingCollator
 from bert_hf.data.coverage import Coverage, sample_of_texts
-from bert_hf.data.labels import Labels, are_withheld, withheld_labels_error
+from bert_hf.data.labels import REGRESSION, SINGLE_LABEL, Labels, are_withheld, withheld_labels_error
 from bert_hf.data.rows import Rows
 from bert_hf.devices import keeping_freed_memory
 from bert_hf.files.own_files import OwnFiles
@@ -22,6 +22,7 @@ from bert_hf.inference.decisions import answers, label_names
 from bert_hf.inference.predictor import Columns, Predictor
 from bert_hf.inference.runner import Runner
 from bert_hf.model import BertHFForSequenceClassification
+from bert_hf.tasks.configs import tokenizer_fields
 
 REPORT_FILES = ["mistakes.csv", "per_class.csv", "confused_pairs.csv", "confusion_matrix.png"]
 
@@ -31,7 +32,12 @@ class Classifier(Predictor):
 
     def __init__(self, model: BertHFForSequenceClassification, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__(model, tokenizer)
-        self._tokenize = ClassifierTokenizer(tokenizer, model.config)
+        config = model.config
+        if config.max_seq_length is None:  # trained by the user's own script, where the tokenizer cut long texts
+            length = min(tokenizer.model_max_length, config.max_position_embeddings)
+            config.update(tokenizer_fields(tokenizer) | {"max_seq_length": length, "truncation": "head"})
+        config.problem_type = config.problem_type or (REGRESSION if config.num_labels == 1 else SINGLE_LABEL)
+        self._tokenize = ClassifierTokenizer(tokenizer, config)
 
     def tokenize(self, columns: Sequence[list[str]]) -> Rows:
         return self._tokenize.texts(columns)
