@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from benchmarks import collators, data_path, inputs, scale, steps, time_to_loss, whole_jobs
+from benchmarks import collators, data_path, inputs, quality, scale, steps, time_to_loss, whole_jobs
 from benchmarks.jobs import ON_GPU
 
 _STEP_ROWS = ["cornell+cornell512+short", "full", "reviews"]  # rows joined by + warm up together on a GPU
@@ -34,7 +34,7 @@ def show(title: str, table: dict[str, dict[str, Any]]) -> None:
     speeds = {
         name: result.get("tokens_per_second") or 1 / result["seconds"]
         for name, result in table.items()
-        if "tokens_per_second" in result or result.get("seconds")
+        if "score" not in result and ("tokens_per_second" in result or result.get("seconds"))
     }
     others = {name: speed for name, speed in speeds.items() if not name.startswith("bert-hf")}
     if "bert-hf" in speeds and others:
@@ -45,6 +45,8 @@ def show(title: str, table: dict[str, dict[str, Any]]) -> None:
 def measure(part: str, paths: inputs.Paths, options: argparse.Namespace) -> dict[str, Any]:
     if part in _PLAIN_PARTS:
         return _PLAIN_PARTS[part](paths)
+    if part == "quality":
+        return quality.run(paths, options.rows, options.contenders, options.seeds, options.out / "quality.json")
     if part not in ("loss", "rates"):
         return steps.run(paths, part.split("+"), options.ours_only)
 
@@ -71,7 +73,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add(
-        "parts", nargs="*", default=_PARTS, help=f"by default: {' '.join(_PARTS)}. `rates` is the sweep of `loss` alone"
+        "parts", nargs="*", default=_PARTS, help=f"by default: {' '.join(_PARTS)}. Also: quality, and rates (of `loss`)"
     )
     add("--data", type=Path, required=True, help="a folder with cornell/ and imdb/")
     add("--out", type=Path, default=Path("out"), help="gets results.json and the plot")
@@ -83,6 +85,9 @@ def main() -> None:
     add("--batch", type=int, default=256 if ON_GPU else 48, help="for `loss`: a stock run's batch")
     add("--sweep_steps", type=int, default=2000, help="for `loss`: the length of a run that tries a rate")
     add("--rates", nargs=3, default=["?"] * 3, help="of BERT, ModernBERT and Muon; ? tries three, - leaves it out")
+    add("--rows", nargs="+", default=list(quality.ROWS), choices=quality.ROWS, help="for `quality`")
+    add("--contenders", nargs="+", default=quality.USUAL_CONTENDERS, choices=quality.CONTENDERS, help="for `quality`")
+    add("--seeds", type=int, help="for `quality`: at most this many for a row")
     options = parser.parse_args()
 
     paths = inputs.Paths(options.data, options.work or Path(tempfile.mkdtemp()))

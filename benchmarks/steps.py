@@ -53,7 +53,7 @@ def rows(paths: inputs.Paths, names: list[str]) -> dict[str, Row]:
 
     def classifier(title: str, batch: int, length: int) -> Row:
         data = {"train_file": paths.find("imdb/train.csv*"), "max_seq_length": length}
-        flags = {"model_name_or_path": paths.bert_base(), **data}
+        flags = {"model_name_or_path": paths.bert_base(), "fit_head": False, **data}  # which is no part of a step
         return Row(f"Classifier, BERT-base, {title}", flags, batch, length, 12 if ON_GPU else 5)
 
     reviews = 32 if ON_GPU else 8

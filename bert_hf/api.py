@@ -14,7 +14,7 @@ from typing import Any
 from bert_hf.arguments import ClassifyArguments, EvaluateArguments, FileArguments, InferenceArguments, PretrainArguments
 from bert_hf.errors import InputError
 from bert_hf.flags import check_value
-from bert_hf.inference.predictor import Predictor, as_rows
+from bert_hf.inference.predictor import AnswerOptions, Predictor, as_rows
 from bert_hf.keywords import errors_naming, with_keywords
 from bert_hf.tasks.registry import open_predictor
 
@@ -37,12 +37,14 @@ class TrainedModel:
     def __repr__(self) -> str:
         return f"TrainedModel({type(self.model).__name__}, {self.model.num_parameters():,} weights)"
 
-    def predict(self, texts: Any, **flags: Any) -> Any:
+    def predict(self, texts: Any, *, top_k: int | None = None, threshold: float | None = None, **flags: Any) -> Any:
         """Classifies texts or, with a pretrained encoder, fills their masks.
 
         Args:
             texts: A text or a list of them; for a model of pairs, a tuple of two or a list of such tuples. Also a
                 DataFrame, a Dataset, or a file's `pathlib.Path`. A string is always a text.
+            top_k: Give lists of at most this many labels and scores, likeliest first.
+            threshold: Give no label whose score is lower.
             **flags: For a table or a file: `text_column_names`, `column_names` and `encoding`.
 
         Returns:
@@ -54,15 +56,18 @@ class TrainedModel:
             [{'prediction': 'positive', 'score': 0.98}]
         """
         with _for_python():
+            options = AnswerOptions(top_k, threshold)
             is_pair = len(self._predictor.columns) == 2 and isinstance(texts, tuple) and isinstance(texts[0], str)
             is_single = is_pair or isinstance(texts, str) or _is_mapping(texts) and isinstance(texts.get("text"), str)
             if not is_single and (_is_table(texts) or _is_mapping(texts) or isinstance(texts, os.PathLike)):
                 arguments = _arguments(FileArguments, flags)
-                answered = self._predictor.answer_table(arguments.source(_data(texts)), arguments.text_column_names)
+                answered = self._predictor.answer_table(
+                    arguments.source(_data(texts)), arguments.text_column_names, options
+                )
             elif flags:
                 raise InputError(f"{next(iter(flags))} applies to a table or a file, and these are plain texts.")
             else:
-                answered = self._predictor.answer_texts([texts] if is_single else texts)
+                answered = self._predictor.answer_texts([texts] if is_single else texts, options)
             rows = [row for _, answers in answered for row in as_rows(answers)]
         return rows[0] if is_single else rows
 

@@ -36,7 +36,7 @@ class FileArguments:
 
     def __post_init__(self) -> None:
         """From Python, each flag that takes files also takes a Path, a DataFrame, a Dataset or a DatasetDict."""
-        for name in ("train_file", "validation_file", "test_file"):
+        for name in ("train_file", "validation_file", "test_file", "unlabelled_file"):
             if getattr(self, name, None) is not None:
                 setattr(self, name, _names_or_data(getattr(self, name)))
         for name in ("text", "column_names", "text_column_names"):
@@ -150,8 +150,14 @@ class ClassifyArguments(LabelArguments, RunArguments):
 
     test_file: list[str] | None = flag("Scored once, with the best model.")
     test_split_name: str | None = flag("The data set's split to score (default: test).")
-    truncation: Literal["head_tail", "head", "tail"] | None = flag("What a long text keeps (default: head_tail).")
-    pooling: Literal["last4", "cls", "mean"] | None = flag("What the head reads (default: last4).")
+    unlabelled_file: list[str] | None = flag("Texts without labels. The model also learns from guesses for them.")
+    max_unlabelled_samples: int | None = flag("Use a seeded subset of this many of those texts.")
+    teacher: str | None = flag("A trained classifier, whose answers the model learns to give.")
+    truncation: Literal["windows", "head_tail", "head", "tail"] | None = flag("How a long text is read or cut.")
+    max_windows: int | None = flag("The most windows of --max_seq_length tokens that are read of one text.")
+    pooling: Literal["last4_mean", "last4", "cls", "mean"] | None = flag("What the head reads (default: last4_mean).")
+    fit_head: bool | None = flag("First fit the head on the frozen encoder (default: true, but not for pairs).")
+    calibrate: bool | None = flag("Fit the scores, and the multi-label threshold, on held-out rows (default: true).")
     class_weights: str | None = flag("'balanced', 'none', or as in spam=5,ham=1. By default rare ones weigh more.")
     freeze_encoder: bool | None = flag("Train the head alone.")
     adapt_epochs: float | None = flag("First continue MLM on the training texts for this many epochs.")
@@ -171,6 +177,8 @@ class PredictArguments(InferenceArguments):
     text: list[str] | None = flag("Texts to read. For a model of sentence pairs, two at a time.")
     input_file: str | None = flag("A file of texts, in place of --text.")
     output_file: str | None = flag("Gets the input's rows with `prediction` and `score`. Its ending sets the format.")
+    top_k: int | None = flag("Give lists of at most this many labels and scores, likeliest first.")
+    threshold: float | None = flag("Give no label whose score is lower. By default a multi-label model's own.")
 
     def __post_init__(self) -> None:
         super().__post_init__()

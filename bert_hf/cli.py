@@ -44,7 +44,9 @@ def main(words: Sequence[str] | None = None) -> None:
     try:
         parsed = COMMANDS[name](**parse_flags(COMMANDS[name], flags, f"bert-hf {name}"))
         result = getattr(importlib.import_module(f"bert_hf.commands.{name}"), name)(parsed)
-        if result is not None and logger.isEnabledFor(logging.INFO):
+        # A person has the closing lines, and all_results.json. A program that reads the output gets the JSON.
+        is_summed_up = closing.buffer and sys.stdout.isatty()
+        if result is not None and not is_summed_up and logger.isEnabledFor(logging.INFO):
             print(json.dumps(result, indent=2, ensure_ascii=False, default=str), flush=True)
     except (InputError, RunStopped, OSError) as error:
         sys.exit(f"error: {error}")

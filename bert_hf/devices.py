@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from malloc.h
+_keeps_freed_memory = False  # only the outermost use may put the settings back
 
 
 def fast_dtype(device: torch.device) -> torch.dtype:
@@ -51,10 +52,11 @@ def to_device(batch: dict[str, np.ndarray], device: torch.device) -> dict[str, T
 @contextmanager
 def keeping_freed_memory(device: torch.device) -> Iterator[None]:
     """glibc hands large blocks back to the kernel, so a CPU would fault every big tensor in afresh at every step."""
-    if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
+    global _keeps_freed_memory
+    if _keeps_freed_memory or device.type != "cpu" or platform.libc_ver()[0] != "glibc":
         yield
         return
-    libc = ctypes.CDLL(None)
+    libc, _keeps_freed_memory = ctypes.CDLL(None), True
     libc.mallopt(_M_MMAP_MAX, 0)
     libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
     try:
@@ -66,3 +68,4 @@ def keeping_freed_memory(device: torch.device) -> Iterator[None]:
         libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
         libc.mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
         libc.malloc_trim(0)
+        _keeps_freed_memory = False

@@ -8,6 +8,7 @@ from bert_hf.arguments import ClassifyArguments, DemoArguments, PredictArguments
 from bert_hf.commands.classify import classify
 from bert_hf.commands.predict import predict
 from bert_hf.commands.pretrain import pretrain
+from bert_hf.errors import closing_logger
 
 logger = logging.getLogger(__name__)
 
@@ -34,8 +35,9 @@ def demo(arguments: DemoArguments) -> list[dict[str, Any]] | None:
             training={"num_train_epochs": 30, **quiet},
         )
     )
+    _show_closing_lines()
     logger.info("\n2. Fine-tuning a sentiment classifier on it, from model-written and model-labelled reviews.")
-    results = classify(
+    classify(
         ClassifyArguments(
             model_name_or_path=encoder,
             train_file=[str(_SAMPLE / "reviews.csv")],
@@ -44,7 +46,12 @@ def demo(arguments: DemoArguments) -> list[dict[str, Any]] | None:
             training={"num_train_epochs": 8, **quiet},
         )
     )
-    accuracy, baseline = results["eval_accuracy"], results["eval_baseline_accuracy"]
-    logger.info("Held-out accuracy: %.0f%% (always one label: %.0f%%)", 100 * accuracy, 100 * baseline)
+    _show_closing_lines()
     logger.info("\n3. Classifying new sentences.")
     return predict(PredictArguments(model_name_or_path=classifier, text=_SENTENCES))
+
+
+def _show_closing_lines() -> None:
+    """The command line would hold them back until the whole demo is over."""
+    for handler in closing_logger.handlers:
+        handler.flush()

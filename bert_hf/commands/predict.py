@@ -6,7 +6,7 @@ from typing import Any
 from bert_hf.arguments import PredictArguments
 from bert_hf.errors import InputError
 from bert_hf.files.writing import write_table
-from bert_hf.inference.predictor import Columns, as_rows
+from bert_hf.inference.predictor import AnswerOptions, Columns, as_rows
 from bert_hf.tasks.registry import open_predictor
 
 logger = logging.getLogger(__name__)
@@ -21,18 +21,18 @@ def predict(arguments: PredictArguments) -> list[dict[str, Any]] | None:
         raise InputError("Give either --text or --input_file.")
     if arguments.input_file and not arguments.output_file:
         raise InputError("Say where the predictions should go, with --output_file.")
-    inputs = [str(arguments.model_name_or_path)]
+    inputs, options = [str(arguments.model_name_or_path)], AnswerOptions(arguments.top_k, arguments.threshold)
     if arguments.input_file:
         source = arguments.source(arguments.input_file)
         source.origins()  # a missing file is reported before the model is loaded
         inputs += source.files
-        answered = open_predictor(arguments).answer_table(source, arguments.text_column_names)
+        answered = open_predictor(arguments).answer_table(source, arguments.text_column_names, options)
     else:
         predictor, texts = open_predictor(arguments), arguments.text or []
         count = len(predictor.columns)
         if len(texts) % count:
             raise InputError("This model reads pairs: give --text an even number of texts.")
-        answered = predictor.answer_texts(texts[start : start + count] for start in range(0, len(texts), count))
+        answered = predictor.answer_texts(zip(*(texts[offset::count] for offset in range(count)), strict=True), options)
 
     batches = (_side_by_side(batch, answers) for batch, answers in answered)
     if not arguments.output_file:

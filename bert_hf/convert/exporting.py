@@ -99,7 +99,7 @@ def check(
     """The largest difference between the source's outputs and the export's, on long and short texts and on pairs."""
     config = model.config
     # The long text overruns the limit only a few times: a tokenizer that cuts a pair builds every pair of overflows.
-    limit = config.max_seq_length or min(config.max_position_embeddings, 256)
+    limit = config.longest_input or min(config.max_position_embeddings, 256)
     long = " ".join(f"The film runs for {minutes} minutes." for minutes in range(limit // 3 + 1))
     options = {"padding": True, "return_tensors": "pt", "verbose": False}
     if config.max_seq_length is None:  # otherwise the model cuts its own input

@@ -33,7 +33,8 @@ _RESHAPED, _SURPLUS = "has other shapes than its config gives for", "has no plac
 _EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states")  # no command reads them, and no export has them
 _CLASSIFIER_FIELDS = {
     "architectures", "id2label", "label2id", "problem_type", "pooling", "classifier_dropout", "max_seq_length",
-    "truncation", "text_columns", "label_column", "keep_labels_apart", "target_mean", "target_scale",
+    "truncation", "text_columns", "label_column", "keep_labels_apart", "target_mean", "target_scale", "threshold",
+    "max_windows",
 }  # fmt: skip
 
 

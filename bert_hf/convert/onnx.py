@@ -57,7 +57,8 @@ def export_onnx(name: str, folder: Path) -> tuple[str, float]:
 
 def _trace(model: PreTrainedModel, output: str) -> Any:
     names = input_names(model.config)
-    example = tuple(torch.ones(2, 7, dtype=torch.long) for _ in names)
+    width = 2 * model.config.window if model.config.window else 7  # a size of 1, as of one window, would be fixed
+    example = tuple(torch.ones(2, width, dtype=torch.long) for _ in names)
     exporter_log = logging.getLogger("torch.onnx")
     level = exporter_log.level
     exporter_log.setLevel(logging.ERROR)

@@ -54,22 +54,22 @@ class ClassifierTokenizer:
         self.backend, self.config = text_backend(tokenizer), config
 
     def texts(self, columns: Sequence[list[str]]) -> TokenizedRows:
-        return _rows(self._table(columns), np.arange(len(columns[0])))
+        return self._rows(self._table(columns), np.arange(len(columns[0])))
 
     def split(self, split: Split) -> TokenizedRows:
         """Through the cache, and with the split's labels."""
         config, examples = self.config, split.examples
-        rule = config.max_seq_length, config.truncation, config.pair_separators
+        rule = config.longest_input, config.truncation, config.pair_separators
         key = digest(examples.fingerprint, self.backend.to_str(), rule)
         table = cached_map(examples.dataset, lambda batch: self._table(text_columns(batch)), key, "Tokenizing")
-        return _rows(table, split.rows, split.targets)
+        return self._rows(table, split.rows, split.targets)
 
     def _table(self, columns: Sequence[list[str]]) -> pa.Table:
-        encodings = _encode(self.backend, columns, self.config.max_seq_length or 0)
+        encodings = _encode(self.backend, columns, self.config.longest_input or 0)
         table = shortened(*flatten([encoding.ids for encoding in encodings]), self.config)
         return table if len(columns) == 2 else table.drop_columns("first_lengths")
 
-
-def _rows(table: pa.Table, numbers: np.ndarray, labels: np.ndarray | None = None) -> TokenizedRows:
-    first_lengths = table["first_lengths"].to_numpy() if "first_lengths" in table.column_names else None
-    return TokenizedRows(RaggedColumn(table["input_ids"]), numbers, first_lengths=first_lengths, labels=labels)
+    def _rows(self, table: pa.Table, numbers: np.ndarray, labels: np.ndarray | None = None) -> TokenizedRows:
+        first_lengths = table["first_lengths"].to_numpy() if "first_lengths" in table.column_names else None
+        ids = RaggedColumn(table["input_ids"])
+        return TokenizedRows(ids, numbers, first_lengths=first_lengths, labels=labels, window=self.config.window)

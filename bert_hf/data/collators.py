@@ -52,7 +52,7 @@ class PackingCollator:
     def draw(self, rows: Rows, indices: np.ndarray, seed: int, epoch: int) -> Samples:
         return rows.take(indices)
 
-    def for_evaluation(self) -> Self:
+    def for_evaluation(self) -> "PackingCollator":
         return self
 
     @property

@@ -4,18 +4,21 @@ A packed batch has
     input_ids, position_ids, token_type_ids   [rows, width]; positions restart at each sample
     sample_ids                                [rows, width]; 0 is padding. Absent when every sample fills a row
     boundaries                                for wide rows: where each sample or stretch of padding starts, flat
+    owner_ids                                 [rows, width], where samples are read in windows: each token's sample,
+                                              from 1. `sample_ids` then numbers the windows
     starts, lengths, next_sentence_label      [samples]; `starts` index the flattened rows
     target_positions                          [targets], for labels that belong to tokens: their flat positions
     labels                                    a classifier's, [samples]; or [1, targets], padded with IGNORED
 """
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
 from bert_hf.data.ragged import IGNORED, Samples, positions_in, starts_of
+from bert_hf.model.windows import window_count, window_span
 
 Batch = dict[str, np.ndarray]
 # anywhere: rows that any device reads well
@@ -50,6 +53,19 @@ def place(lengths: np.ndarray, width: int) -> tuple[np.ndarray, int]:
     return np.array(starts), rows
 
 
+def split_into_windows(samples: Samples, window: int) -> tuple[Samples, np.ndarray]:
+    """A sample for each window, and how many windows each of the given samples has."""
+    tokens = (samples.lengths.astype(np.int64) - 2).clip(min=0)
+    counts = window_count(tokens, window)
+    starts, tokens = starts_of(samples.lengths).repeat(counts), tokens.repeat(counts)
+    before, sizes = window_span(positions_in(counts), tokens, counts.repeat(counts))
+    lengths = np.minimum(sizes + 2, samples.lengths.repeat(counts))
+    places = positions_in(lengths)
+    before, sizes, tokens, starts = (values.repeat(lengths) for values in (before, sizes, tokens, starts))
+    sources = starts + np.where(places > sizes, tokens + 1, (before + places) * (places > 0))
+    return Samples(samples.input_ids[sources], lengths, labels=samples.labels), counts
+
+
 @dataclass(frozen=True)
 class Packer:
     pad_id: int
@@ -58,6 +74,16 @@ class Packer:
     target_share: float = 0.15
 
     def __call__(self, samples: Samples) -> Batch:
+        if samples.window is None:
+            return self._pack(samples, len(samples.lengths))
+        windows, counts = split_into_windows(samples, samples.window)
+        # No shape may hang on the number of windows, or a GPU would need a graph for each.
+        most = len(counts) * int(window_count(np.array(self.longest - 2), samples.window))
+        packer, owners = replace(self, longest=min(self.longest, samples.window)), np.arange(len(counts)) + 1
+        batch, firsts = packer._pack(windows, most, owners.repeat(counts)), starts_of(counts)
+        return batch | {"starts": batch["starts"][firsts], "lengths": np.add.reduceat(batch["lengths"], firsts)}
+
+    def _pack(self, samples: Samples, most_samples: int, owners: np.ndarray | None = None) -> Batch:
         lengths = samples.lengths.astype(np.int64)
         starts, rows, width = self._places(lengths)
         positions = positions_in(lengths)
@@ -71,6 +97,8 @@ class Packer:
         batch = {"input_ids": lay_out(samples.input_ids, self.pad_id), "starts": starts, "lengths": lengths}
         if samples.first_lengths is not None:
             batch["token_type_ids"] = lay_out(positions >= samples.first_lengths.repeat(lengths))
+        if owners is not None:
+            batch["owner_ids"] = lay_out(owners.repeat(lengths))
         if samples.labels is not None:
             batch["labels"] = samples.labels
         if samples.next_sentence_labels is not None:
@@ -83,7 +111,7 @@ class Packer:
             batch["sample_ids"] = lay_out(np.arange(1, len(lengths) + 1).repeat(lengths))
         if (width if self.layout == "gpu" else lengths.max()) > _WIDE:
             edges = np.union1d(starts + lengths, np.arange(rows + 1) * width)
-            batch["boundaries"] = np.pad(edges, (0, len(lengths) + rows + 1 - len(edges)), "edge")
+            batch["boundaries"] = np.pad(edges, (0, most_samples + rows + 1 - len(edges)), "edge")
         if samples.targets is not None:
             where = np.flatnonzero(samples.targets != IGNORED)
             # Spare places point at different tokens: one shared token would serialise the gradient's atomic adds.

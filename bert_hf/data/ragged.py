@@ -21,6 +21,7 @@ class Samples:
     labels: np.ndarray | None = None  # a classifier's, one a sample
     next_sentence_labels: np.ndarray | None = None
     continues: np.ndarray | None = None  # where it is known: whether each token carries on the word before it
+    window: int | None = None  # a longer sample is packed as several windows of at most this many tokens
 
 
 def starts_of(lengths: np.ndarray) -> np.ndarray:
@@ -45,6 +46,7 @@ class RaggedColumn:
     """Quick random access to a memory-mapped Arrow list column; `Dataset.__getitem__` could not feed a GPU."""
 
     def __init__(self, column: pa.ChunkedArray) -> None:
+        self.column = column
         chunks = [chunk for chunk in column.chunks if len(chunk)]
         self._values = [chunk.flatten().to_numpy(zero_copy_only=False) for chunk in chunks]
         self._first_rows = starts_of(np.array([len(chunk) for chunk in chunks], np.int64))

@@ -44,6 +44,7 @@ class TokenizedRows:
     labels: np.ndarray | None = None
     targets: RaggedColumn | None = None  # a label for each token, or IGNORED
     next_sentence_labels: np.ndarray | None = None
+    window: int | None = None  # the tokens in a window, if long rows are read in windows
 
     def __post_init__(self) -> None:
         self.lengths = self.input_ids.lengths[self.numbers]
@@ -80,6 +81,7 @@ class TokenizedRows:
             self.input_ids.take(rows),
             self.lengths[indices],
             targets=None if self.targets is None else self.targets.take(rows),
+            window=self.window,
             **{name: values[rows] for name, values in columns.items() if values is not None},
         )
 
@@ -114,12 +116,14 @@ class TokenizedRows:
 
     def cut_for(self, config: BertHFConfig) -> "TokenizedRows":
         """Without the tokens that a model which shortens its own input would drop."""
-        if config.max_seq_length is None or self.longest <= config.max_seq_length:
-            return self
+        if config.longest_input is None or self.longest <= config.longest_input:
+            return self if self.window == config.window else replace(self, window=config.window)
         tables = [shortened(ids, lengths, config) for ids, lengths in self.input_ids.chunks()]
         table = pa.concat_tables(tables)
         first_lengths = None if self.first_lengths is None else table["first_lengths"].to_numpy()
-        return replace(self, input_ids=RaggedColumn(table["input_ids"]), first_lengths=first_lengths)
+        return replace(
+            self, input_ids=RaggedColumn(table["input_ids"]), first_lengths=first_lengths, window=config.window
+        )
 
 
 def shortened(ids: np.ndarray, lengths: np.ndarray, config: BertHFConfig) -> pa.Table:

@@ -1,6 +1,7 @@
 """Telling by its content whether a file is still what was written."""
 
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
@@ -13,4 +14,12 @@ def file_hash(path: Path) -> str | None:
     with path.open("rb") as file:
         while block := file.read(1 << 20):
             state.update(block)
+    return state.hexdigest()
+
+
+def weights_digest(model: Any) -> str:
+    """Of a torch module on the CPU."""
+    state = xxhash.xxh3_64()
+    for values in model.state_dict().values():
+        state.update(values.contiguous().numpy())
     return state.hexdigest()

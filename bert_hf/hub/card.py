@@ -42,6 +42,7 @@ def write_card(
     data: dict[str, float],
     settings: dict[str, Any],
     metrics: dict[str, float],
+    remarks: Sequence[str] = (),
 ) -> None:
     """`folder` already holds the config and the plots. Local paths among the arguments are left out."""
     config = json.loads((folder / "config.json").read_bytes())
@@ -54,6 +55,7 @@ def write_card(
         "width": config["hidden_size"],
         "vocabulary": config["vocab_size"],
         "most tokens": config.get("max_seq_length") or config["max_position_embeddings"],
+        "most windows of that size": config["max_windows"] if config.get("truncation") == "windows" else None,
     }
     metadata = ModelCardData(
         library_name="transformers",
@@ -66,7 +68,7 @@ def write_card(
         metadata,
         template_str=_TEMPLATE.read_text("utf-8"),
         title=text.title,
-        remark=learned_nothing_remark(metrics),
+        remarks=remarks,
         facts=_rows(facts.items()),
         usage=pipeline_usage(text, own_code=True),
         labels=_rows(enumerate(text.labels)),
@@ -76,15 +78,6 @@ def write_card(
         settings=_rows((key, value) for key, value in settings.items() if _is_public(key, value)),
     )
     (folder / CARD).write_text(f"{card.content}\n", encoding="utf-8")
-
-
-def learned_nothing_remark(results: Mapping[str, float]) -> str | None:
-    if not results.get("learned_nothing"):
-        return None
-    return (
-        "This model has learned nothing that the held-out data can show: it does no better than its baseline, or than "
-        "guessing. Check the data with `bert-hf inspect`, then try more data, a longer run or another encoder."
-    )
 
 
 def usage(introduction: str, imports: str, code: str) -> str:

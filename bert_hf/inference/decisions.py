@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from scipy.special import expit, softmax
+from scipy.special import expit, logit, softmax
 
 from bert_hf.data.labels import MULTI_LABEL, REGRESSION
 from bert_hf.model import BertHFConfig
@@ -13,11 +13,11 @@ def label_names(config: BertHFConfig) -> list[str]:
     return [config.id2label[index] for index in range(config.num_labels)]
 
 
-def decide(logits: np.ndarray, problem_type: str) -> np.ndarray:
+def decide(logits: np.ndarray, problem_type: str, threshold: float = 0.5) -> np.ndarray:
     """Predictions in the form of the labels: values, rows of zeros and ones, or class numbers."""
     if problem_type == REGRESSION:
         return logits[:, 0]
-    return (logits > 0).astype(np.float32) if problem_type == MULTI_LABEL else logits.argmax(1)
+    return (logits > logit(threshold)).astype(np.float32) if problem_type == MULTI_LABEL else logits.argmax(1)
 
 
 def probabilities(logits: np.ndarray, problem_type: str) -> np.ndarray:
@@ -35,14 +35,28 @@ def spelled(decisions: np.ndarray, config: BertHFConfig) -> list[Any]:
     return [names[index] for index in decisions]
 
 
-def answers(logits: np.ndarray, config: BertHFConfig) -> dict[str, list[Any]]:
-    """Each row's `prediction`, and its `score`: the probability of each label predicted; None in regression."""
-    decisions = decide(logits, config.problem_type)
-    chances = probabilities(logits, config.problem_type).round(6)
+def answers(
+    logits: np.ndarray, config: BertHFConfig, top_k: int | None = None, threshold: float | None = None
+) -> dict[str, list[Any]]:
+    """Each row's `prediction`, and its `score`: the probability of each label predicted; None in regression.
+
+    With one class a row, an answer below `threshold` is None and keeps its score. `top_k` gives lists.
+    """
     if config.problem_type == REGRESSION:
-        scores = [None] * len(logits)
-    elif config.problem_type == MULTI_LABEL:
-        scores = [row[chosen > 0].tolist() for row, chosen in zip(chances, decisions, strict=True)]
+        return {"prediction": spelled(logits[:, 0], config), "score": [None] * len(logits)}
+    names, chances = label_names(config), probabilities(logits, config.problem_type)
+    if config.problem_type != MULTI_LABEL and top_k is None:
+        best, scores = logits.argmax(1), chances.max(1)
+        given = [names[index] if score >= (threshold or 0) else None for index, score in zip(best, scores, strict=True)]
+        return {"prediction": given, "score": scores.round(6).tolist()}
+    if top_k is None:
+        chosen = list(
+            map(np.flatnonzero, decide(logits, MULTI_LABEL, config.threshold if threshold is None else threshold))
+        )
     else:
-        scores = chances.max(1).tolist()
-    return {"prediction": spelled(decisions, config), "score": scores}
+        likeliest = np.argsort(-logits, axis=1, kind="stable")[:, :top_k]
+        chosen = [indices[row[indices] >= (threshold or 0)] for indices, row in zip(likeliest, chances, strict=True)]
+    return {
+        "prediction": [[names[index] for index in indices] for indices in chosen],
+        "score": [row[indices].round(6).tolist() for row, indices in zip(chances, chosen, strict=True)],
+    }

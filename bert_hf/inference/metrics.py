@@ -33,11 +33,11 @@ def confusions(predictions: np.ndarray, references: np.ndarray) -> tuple[np.ndar
     return true, predicted, counts[true, predicted].astype(int)
 
 
-def is_no_better_than_guessing(logits: np.ndarray, labels: np.ndarray, problem_type: str) -> bool:
+def is_no_better_than_guessing(answers: np.ndarray, labels: np.ndarray, problem_type: str) -> bool:
     """Whether the same answers, dealt out to the rows at random, do as well more than one time in twenty."""
     rng = np.random.default_rng(0)
     rows = rng.permutation(len(labels))[:_MOST_ROWS_SHUFFLED]
-    answers, labels = decide(logits[rows], problem_type), labels[rows]
+    answers, labels = answers[rows], labels[rows]
 
     def error(answers: np.ndarray) -> float:
         return float(np.square(answers - labels).sum() if problem_type == REGRESSION else (answers != labels).sum())
@@ -79,7 +79,9 @@ class TaskMetrics(evaluate.Metric):
         return found
 
 
-def score(logits: np.ndarray, labels: np.ndarray, problem_type: str, known_labels: np.ndarray) -> dict[str, float]:
+def score(
+    logits: np.ndarray, labels: np.ndarray, problem_type: str, known_labels: np.ndarray, threshold: float = 0.5
+) -> dict[str, float]:
     """The metrics, and as `baseline_*` those of always answering the commonest (or mean) of `known_labels`."""
     if problem_type == REGRESSION:
         usual, shown = known_labels.mean(), ["rmse", "mae"]
@@ -91,6 +93,6 @@ def score(logits: np.ndarray, labels: np.ndarray, problem_type: str, known_label
     dtype = np.float64 if problem_type == REGRESSION else np.int64
     found, baseline = (
         module.compute(predictions=answers.astype(dtype), references=labels.astype(dtype), classes=logits.shape[1])
-        for answers in (decide(logits, problem_type), np.broadcast_to(usual, labels.shape))
+        for answers in (decide(logits, problem_type, threshold), np.broadcast_to(usual, labels.shape))
     )
     return found | {f"baseline_{name}": baseline[name] for name in shown}

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from transformers import PreTrainedTokenizerBase
@@ -15,6 +16,22 @@ from bert_hf.files.reading.shard import column_batches
 
 Columns = dict[str, list[Any]]
 _FEW_TEXTS = 16  # for so few, setting the allocator and putting it back costs more than it saves
+
+
+@dataclass(frozen=True)
+class AnswerOptions:
+    top_k: int | None = None
+    threshold: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.top_k is not None and self.top_k < 1:
+            raise InputError("--top_k must be at least 1.")
+        if self.threshold is not None and not 0 <= self.threshold <= 1:
+            raise InputError("--threshold is a probability, from 0 to 1.")
+
+    def refuse_any(self, model: str) -> None:
+        if self != AnswerOptions():
+            raise InputError(f"--top_k and --threshold choose among classes, and this is {model}. Leave them out.")
 
 
 class Predictor(ABC):
@@ -31,14 +48,14 @@ class Predictor(ABC):
         """Texts, none of them empty, in the form that `answer` takes."""
 
     @abstractmethod
-    def answer(self, tokenized: Any) -> Columns:
+    def answer(self, tokenized: Any, options: AnswerOptions) -> Columns:
         """The `prediction` and `score` of each text."""
 
     @abstractmethod
     def evaluate(self, source: Source, arguments: Any) -> dict[str, float]:
         """The `test_*` metrics on held-out data. `arguments` are those of the `evaluate` command."""
 
-    def answer_texts(self, items: Iterable[Any]) -> Iterator[tuple[Columns, Columns]]:
+    def answer_texts(self, items: Iterable[Any], options: AnswerOptions) -> Iterator[tuple[Columns, Columns]]:
         """Like `answer_table`, for texts; or for pairs, each as two texts or as a dict of `text` and `text_pair`."""
         columns = ["text", "text_pair"][: len(self.columns)]
 
@@ -51,14 +68,19 @@ class Predictor(ABC):
                 raise InputError(f"This model reads {wanted}, and was given {len(item)} text(s) as one item.")
             return item
 
-        return self._answer_batches(column_batches(columns, map(cells, items)), columns)
+        return self._answer_batches(column_batches(columns, map(cells, items)), columns, options)
 
-    def answer_table(self, source: Source, named: Sequence[str] | None) -> Iterator[tuple[Columns, Columns]]:
+    def answer_table(
+        self, source: Source, named: Sequence[str] | None, options: AnswerOptions
+    ) -> Iterator[tuple[Columns, Columns]]:
         """Each batch of rows, and its answers. `named` are the columns of text, if the user chose them."""
         table = open_table(source, named or self.model.config.text_columns or ())
-        return self._answer_batches(table.batches(), find_text_columns(table, named, self.columns, len(self.columns)))
+        columns = find_text_columns(table, named, self.columns, len(self.columns))
+        return self._answer_batches(table.batches(), columns, options)
 
-    def _answer_batches(self, batches: Iterator[Columns], columns: list[str]) -> Iterator[tuple[Columns, Columns]]:
+    def _answer_batches(
+        self, batches: Iterator[Columns], columns: list[str], options: AnswerOptions
+    ) -> Iterator[tuple[Columns, Columns]]:
         """A row with no text keeps its place, and its answers are None."""
 
         def next_tokenized() -> tuple[Columns, list[int], Any] | None:
@@ -75,7 +97,7 @@ class Predictor(ABC):
             while ready:
                 waiting = ahead.submit(next_tokenized)
                 batch, rows, tokenized = ready
-                found = self.answer(tokenized) if rows else {"prediction": [], "score": []}
+                found = self.answer(tokenized, options) if rows else {"prediction": [], "score": []}
                 by_row = {name: dict(zip(rows, values, strict=True)) for name, values in found.items()}
                 count = len(batch[columns[0]])
                 yield batch, {name: [values.get(row) for row in range(count)] for name, values in by_row.items()}

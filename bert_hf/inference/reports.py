@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.special import logit
 
 from bert_hf.data.classification import Split, text_columns
-from bert_hf.data.labels import MULTI_LABEL, REGRESSION
+from bert_hf.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 from bert_hf.files.writing import write_table
 from bert_hf.inference import metrics
+from bert_hf.inference.calibration import calibration_error, coverage_table
 from bert_hf.inference.decisions import answers, decide, label_names, probabilities, spelled
 from bert_hf.inference.plots import plot_confusion
 from bert_hf.model import BertHFForSequenceClassification
@@ -31,20 +33,26 @@ class Scored:
     def __post_init__(self) -> None:
         self.config = self.model.config
         self.labels = self.split.labels
+        self.decisions = decide(self.logits, self.config.problem_type, self.config.threshold)
+        self.scores = probabilities(self.logits, self.config.problem_type).max(1)
         self.losses = self.model.sample_losses(torch.from_numpy(self.logits), torch.from_numpy(self.labels)).numpy()
 
     def metrics(self, known_labels: np.ndarray, prefix: str = "") -> dict[str, float]:
-        values = metrics.score(self.logits, self.labels, self.config.problem_type, known_labels)
+        values = metrics.score(self.logits, self.labels, self.config.problem_type, known_labels, self.config.threshold)
+        if self.config.problem_type == SINGLE_LABEL:
+            values["calibration_error"] = calibration_error(self.scores, self.decisions == self.labels)
         return {f"{prefix}{name}": value for name, value in {"loss": float(self.losses.mean()), **values}.items()}
 
     def is_no_better_than_guessing(self) -> bool:
-        return metrics.is_no_better_than_guessing(self.logits, self.labels, self.config.problem_type)
+        return metrics.is_no_better_than_guessing(self.decisions, self.labels, self.config.problem_type)
 
     def explain(self, folder: Path | None) -> None:
         """Logs each class's scores and the most confused pairs; with a folder, also writes them, and the mistakes."""
-        decisions = decide(self.logits, self.config.problem_type)
+        decisions = self.decisions
         if self.config.problem_type != REGRESSION:
             self._explain_classes(decisions, folder)
+        if folder and self.config.problem_type == SINGLE_LABEL:
+            write_table(folder / "coverage.csv", [coverage_table(self.scores, decisions == self.labels)])
         if folder:
             write_table(folder / "mistakes.csv", [self._rows(self._mistakes(decisions)[:_MOST_MISTAKES])])
 
@@ -78,9 +86,9 @@ class Scored:
         if self.config.problem_type == REGRESSION:
             sureness = np.abs(decisions - self.labels)
         elif self.config.problem_type == MULTI_LABEL:
-            sureness = (np.abs(self.logits) * wrong).max(1)
+            sureness = (np.abs(self.logits - logit(self.config.threshold)) * wrong).max(1)
         else:
-            sureness = probabilities(self.logits, self.config.problem_type).max(1)
+            sureness = self.scores
         rows = np.flatnonzero(wrong.any(1))
         return rows[np.argsort(-sureness[rows], kind="stable")]
 

@@ -68,11 +68,13 @@ class BertHFConfig(PreTrainedConfig):
     tie_word_embeddings: bool = True
     from_scratch: bool = False  # pretrained by bert-hf from random weights; such encoders fine-tune at higher rates
 
-    pooling: Literal["last4", "cls", "mean"] = "last4"
+    pooling: Literal["last4", "last4_mean", "cls", "mean"] = "last4"
+    threshold: float | int = 0.5  # with several labels a text, the probability above which one is given
     classifier_dropout: float | int = 0.0
     # With these set, the classifier shortens its own input, so that every caller gets the same answer.
     max_seq_length: int | None = None
-    truncation: Literal["head_tail", "head", "tail"] = "head_tail"
+    truncation: Literal["head_tail", "head", "tail", "windows"] = "head_tail"
+    max_windows: int = 8  # with "windows", each has max_seq_length tokens. Past the last, a text loses its middle
     pair_separators: int = 1  # separator tokens between the two texts of a pair: BERT has 1, RoBERTa 2
     # Regression learns standardised targets, and answers on the scale of the real ones.
     target_mean: float | int = 0.0
@@ -83,6 +85,16 @@ class BertHFConfig(PreTrainedConfig):
 
     pad_token_id: int | None = 0
     sep_token_id: int | None = None
+
+    @property
+    def window(self) -> int | None:
+        """The tokens in a window, if long texts are read in windows."""
+        return self.max_seq_length if self.truncation == "windows" else None
+
+    @property
+    def longest_input(self) -> int | None:
+        """The most tokens of one text or pair that a classifier reads."""
+        return (self.window - 2) * self.max_windows + 2 if self.window else self.max_seq_length
 
     # Stock models give attentions only with attn_implementation="eager", and their config insists. Ours always can.
     @property

@@ -29,6 +29,7 @@ from .layers import Block, Embeddings, MaskedTokenHead, NextSentenceHead, norm_f
 from .packed import packed_batch, positions_in_samples
 from .padding import first_states, text_starts
 from .truncation import truncate
+from .windows import in_windows
 
 
 def _given(**inputs: Tensor | None) -> dict[str, Tensor]:
@@ -293,42 +294,66 @@ class BertHFForSequenceClassification(BertHFPreTrainedModel):
     def __init__(self, config: BertHFConfig) -> None:
         super().__init__(config)
         self.encoder = BertHFModel(config)
-        self.depth = min(4, config.num_hidden_layers) if config.pooling == "last4" else 1
+        self.depth = min(4, config.num_hidden_layers) if config.pooling in ("last4", "last4_mean") else 1
+        self.takes_means = config.pooling in ("mean", "last4_mean")  # or else the first token's states
         self.classifier = nn.Linear(self.depth * config.hidden_size, config.num_labels)
         self.post_init()
 
-    def _classify(self, pooled: list[Tensor]) -> Tensor:
-        """`pooled` has one [samples, hidden] tensor a layer."""
+    def _join(self, pooled: list[Tensor]) -> Tensor:
+        """What the head reads, [samples, depth * hidden]. `pooled` has one [samples, hidden] tensor a layer."""
         if self.config.pre_norm:
             # Only the last state has been through a norm; the others differ from it tenfold in scale.
             pooled = [*(functional.layer_norm(states, states.shape[-1:]) for states in pooled[:-1]), pooled[-1]]
-        features = dropout(torch.cat(pooled, -1), self.config.classifier_dropout if self.training else 0.0)
+        return torch.cat(pooled, -1)
+
+    def classify_pooled(self, features: Tensor) -> Tensor:
+        logits = self.classifier(dropout(features, self.config.classifier_dropout if self.training else 0.0))
         if self.config.problem_type == "regression":
-            return self.classifier(features).float() * self.config.target_scale + self.config.target_mean
-        return self.classifier(features)
+            return logits.float() * self.config.target_scale + self.config.target_mean
+        return logits
 
-    def _logits(self, encoded: BaseModelOutput, attention_mask: Tensor | None) -> Tensor:
-        states = encoded.last_hidden_state
-        if self.config.pooling != "mean":
-            earlier = encoded.hidden_states[-self.depth : -1] if self.depth > 1 else ()
-            return self._classify([first_states(layer, attention_mask) for layer in (*earlier, states)])
-        real = torch.ones_like(states[..., :1]) if attention_mask is None else attention_mask[..., None]
-        return self._classify([(states * real).sum(1) / real.sum(1).clamp(min=1)])
+    def _pool(self, encoded: BaseModelOutput, attention_mask: Tensor | None, owned: Tensor | None = None) -> Tensor:
+        """Of a padded batch. Where its rows are windows, `owned` [samples, rows] says whose each is."""
+        layers = (*(encoded.hidden_states[-self.depth : -1] if self.depth > 1 else ()), encoded.last_hidden_state)
+        real = torch.ones_like(layers[-1][..., 0]) if attention_mask is None else attention_mask
+        tokens = real.sum(1)
 
-    def classify_packed(self, batch: Mapping[str, Tensor]) -> Tensor:
-        """Logits, [samples, labels]. A backbone gets a padded batch instead; both are already truncated."""
+        def of_each_row(states: Tensor) -> Tensor:
+            if self.takes_means and states.shape[1] == real.shape[1]:  # some backbones' layers have pooled tokens
+                return (states * (real / tokens[:, None].clamp(min=1))[..., None].to(states.dtype)).sum(1)
+            return first_states(states, attention_mask)
+
+        pooled = list(map(of_each_row, layers))
+        if owned is None:
+            return self._join(pooled)
+        return self._means(pooled, owned * (tokens if self.takes_means else tokens.clamp(max=1)))
+
+    def _means(self, layers: list[Tensor], weights: Tensor) -> Tensor:
+        """Each of `layers` is [items, hidden], and `weights` is [samples, items]."""
+        shares = weights / weights.sum(1, keepdim=True).clamp(min=1)
+        return self._join([shares.to(states.dtype) @ states for states in layers])
+
+    def pool_packed(self, batch: Mapping[str, Tensor]) -> Tensor:
+        """What the head reads. A backbone gets a padded batch instead; both are already truncated."""
+        starts, lengths, owners = batch["starts"], batch["lengths"], batch.get("owner_ids")
+        numbers = torch.arange(1, len(starts) + 1, device=starts.device)[:, None]
         if self.config.backbone is not None:
             mask = batch["attention_mask"]
             segments = batch.get("token_type_ids")
             encoded = self.encoder(batch["input_ids"], mask, segments, output_hidden_states=True, return_dict=True)
-            return self._logits(encoded, mask)
-        starts = batch["starts"][:, None]
-        if self.config.pooling != "mean":
-            return self._classify(self.encoder.read_packed(batch, starts[:, 0], self.depth))
-        [states] = self.encoder.read_packed(batch, None)
-        offsets = torch.arange(len(states), device=states.device) - starts  # [samples, tokens]
-        lengths = batch["lengths"][:, None]
-        return self._classify([((offsets >= 0) & (offsets < lengths)).to(states.dtype) @ states / lengths.to(states)])
+            return self._pool(encoded, mask, None if owners is None else owners[:, 0] == numbers)
+        if owners is None and not self.takes_means:
+            return self._join(self.encoder.read_packed(batch, starts, self.depth))
+        layers = self.encoder.read_packed(batch, None, self.depth)
+        if owners is None:
+            offsets = torch.arange(len(layers[0]), device=starts.device) - starts[:, None]  # [samples, tokens]
+            return self._means(layers, (offsets >= 0) & (offsets < lengths[:, None]))
+        counted = owners if self.takes_means else owners * (batch["position_ids"] == 0)
+        return self._means(layers, counted.flatten() == numbers)
+
+    def classify_packed(self, batch: Mapping[str, Tensor]) -> Tensor:
+        """Logits, [samples, labels]."""
+        return self.classify_pooled(self.pool_packed(batch))
 
     def sample_losses(
         self, logits: Tensor, labels: Tensor, class_weights: Tensor | None = None, label_smoothing: float = 0.0
@@ -344,8 +369,9 @@ class BertHFForSequenceClassification(BertHFPreTrainedModel):
             return functional.binary_cross_entropy_with_logits(
                 logits, labels.float(), pos_weight=class_weights, reduction="none"
             ).mean(-1)
+        labels = labels if labels.is_floating_point() else labels.flatten()  # each class's probability, or one class
         return functional.cross_entropy(
-            logits, labels.flatten(), class_weights, reduction="none", label_smoothing=label_smoothing
+            logits, labels, class_weights, reduction="none", label_smoothing=label_smoothing
         )
 
     @can_return_tuple
@@ -374,8 +400,9 @@ class BertHFForSequenceClassification(BertHFPreTrainedModel):
         )
         if self.config.max_seq_length is not None:
             inputs = truncate(self.config, inputs, self.encoder.get_input_embeddings())
+        inputs, owned = in_windows(inputs, self.config.window) if self.config.window else (inputs, None)
         encoded = self.encoder(**inputs, output_hidden_states=True, return_dict=True, **kwargs)
-        logits = self._logits(encoded, inputs.get("attention_mask"))
+        logits = self.classify_pooled(self._pool(encoded, inputs.get("attention_mask"), owned))
         every_layer = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
         return SequenceClassifierOutput(
             loss=None if labels is None else self.sample_losses(logits, labels).mean(),

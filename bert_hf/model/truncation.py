@@ -23,15 +23,15 @@ def is_kept(position: Any, length: Any, first_separator: Any, config: BertHFConf
 
     Takes NumPy arrays or tensors that broadcast together. Special tokens always stay.
     """
-    assert config.max_seq_length is not None
+    assert config.longest_input is not None
     pair_specials = (first_separator < length - 1) * config.pair_separators
-    room = config.max_seq_length - 2 - pair_specials
+    room = config.longest_input - 2 - pair_specials
     first = first_separator - 1
     second = length - 2 - pair_specials - first
     first_kept, second_kept = fit_pair(first, second, room)
 
     def is_cut(start: Any, size: Any, kept: Any) -> Any:
-        head = {"head": kept, "tail": 0, "head_tail": (kept + 3) // 4}[config.truncation]
+        head = {"head": kept, "tail": 0}.get(config.truncation, (kept + 3) // 4)
         return (position >= start + head) & (position < start + head + size - kept)
 
     return ~(is_cut(1, first, first_kept) | is_cut(first_separator + pair_specials, second, second_kept))
@@ -53,7 +53,7 @@ def truncate(config: BertHFConfig, inputs: dict[str, Tensor], embeddings: nn.Mod
     kept = real * is_kept(real.cumsum(1) - 1, length, first_separator, config)
 
     def to_the_front(chosen: Tensor) -> Tensor:
-        return (torch.arange(width, device=real.device) + (1 - chosen) * width).argsort(1)[:, : config.max_seq_length]
+        return (torch.arange(width, device=real.device) + (1 - chosen) * width).argsort(1)[:, : config.longest_input]
 
     columns = to_the_front(kept)
     shortened = {name: take_columns(values, columns) for name, values in (inputs | {"attention_mask": kept}).items()}
@@ -66,19 +66,19 @@ def _embedded_separators(
     config: BertHFConfig, inputs: dict[str, Tensor], real: Tensor, embeddings: nn.Module
 ) -> Tensor:
     """[rows, width]: true at the first separator of each row that will be cut, and nowhere before it."""
-    assert config.max_seq_length is not None
+    assert config.longest_input is not None
     if config.sep_token_id is None:
         return torch.zeros_like(real, dtype=torch.bool)
     vectors, length = inputs["inputs_embeds"], real.sum(1, keepdim=True)
     separator = embeddings(torch.tensor([config.sep_token_id], device=real.device)).to(vectors.dtype)
     found = (vectors == separator).all(-1) & (real > 0)
     # Every text ends with a separator. If that one is not found, the vectors were changed, as by noise or scaling.
-    known = (found & (real.cumsum(1) == length)).any(1, keepdim=True) | (length <= config.max_seq_length)
+    known = (found & (real.cumsum(1) == length)).any(1, keepdim=True) | (length <= config.longest_input)
     if known.all():
         return found
     if "token_type_ids" not in inputs or config.type_vocab_size < 2 or config.pair_separators != 1:
         raise ValueError(
-            f"This classifier cuts texts to {config.max_seq_length} tokens around their separators, and cannot find "
+            f"This classifier cuts texts to {config.longest_input} tokens around their separators, and cannot find "
             "those in these inputs_embeds. Pass the texts' input_ids as well: they serve only to choose the cut."
         )
     first_length = ((inputs["token_type_ids"] == 0) * real).sum(1, keepdim=True)

@@ -4,6 +4,8 @@ text_column_names: review
 label_column_name: sentiment
 validation_split_percentage: 20
 max_seq_length: 64
+pooling: last4
+fit_head: false
 per_device_train_batch_size: 16
 num_train_epochs: 1
 learning_rate: 2e-5

@@ -18,12 +18,12 @@ from bert_hf.files.atomic import atomic_write, unfinished_writes
 from bert_hf.files.own_files import OwnFiles
 from bert_hf.runs import format_1
 from bert_hf.runs.identity import differences
+from bert_hf.tasks.base import ADAPTED
 from bert_hf.training.checkpoints import SAVING_FAULTS, Checkpoints, named_like_checkpoints, stopping_if_unwritable
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
-ADAPTED = "adapted"  # the folder of the --adapt_epochs stage
 WEIGHTS, RESULTS, _RECORD = "model.safetensors", "all_results.json", "run.json"
 MODEL_FILES = [WEIGHTS, "config.json", "tokenizer.json", "tokenizer_config.json"]
 MODEL_FILES += [path.name for path in Path(model.__file__).parent.glob("[!_]*.py")]

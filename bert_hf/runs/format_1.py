@@ -36,7 +36,7 @@ def migrated(record: dict[str, Any], folder: Path, inputs: dict[str, Any]) -> di
         length = min(512, settings["config.max_position_embeddings"]) if settings["starting weights"] else 128
         choices = {"max_seq_length": length, "join_lines": False, "tokenizer_type": "wordpiece"} | choices
     else:
-        choices.setdefault("class_weights", "none")
+        choices = {"class_weights": "none", "fit_head": False, "calibrate": False, "has a trial": False} | choices
 
     saved = folder if record["finished"] else Checkpoints(folder).latest()
     if saved and all((saved / name).exists() for name in ("config.json", "tokenizer.json", "trainer_state.json")):
@@ -50,6 +50,7 @@ def migrated(record: dict[str, Any], folder: Path, inputs: dict[str, Any]) -> di
             choices["num_train_epochs"] = epochs
     else:  # only its adaptation has saved anything
         choices |= {name: inputs.get(name) for name in ("starting vocabulary", "num_train_epochs")}
+        choices = {"pooling": "last4", "truncation": "head_tail"} | choices
     contents = {name: settings[name] for name in _CONTENTS if settings.get(name) is not None}
     if "eval data" not in inputs and contents.get("eval data") == contents.get("train data"):
         contents.pop("eval data", None)  # a held-out share was recorded under the name of the training data

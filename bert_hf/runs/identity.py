@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
-import torch
 import xxhash
 
 from bert_hf.arguments import RunArguments
@@ -15,7 +14,7 @@ _FREE_TO_CHANGE = {
     "train_file", "validation_file", "test_file", "dataset_name", "dataset_config_name", "encoding", "column_names",
     "train_split_name", "validation_split_name", "test_split_name", "text_column_names", "label_column_name",
     "model_name_or_path", "tokenizer_name", "recipe", "output_dir", "save_minutes", "cuda_graphs", "overwrite",
-    "trust_remote_code", "training", "model_size", "config_overrides",
+    "trust_remote_code", "training", "model_size", "config_overrides", "unlabelled_file", "teacher",
 }  # fmt: skip
 # Of the fields of TrainingArguments.
 SHAPE_THE_WEIGHTS = [
@@ -59,13 +58,6 @@ def differences(record: Mapping[str, Any], inputs: Mapping[str, Any]) -> list[st
 
 def _shown(value: Any) -> Any:
     return "unset" if value is None else value
-
-
-def weights_digest(model: torch.nn.Module) -> str:
-    state = xxhash.xxh3_64()
-    for values in model.state_dict().values():
-        state.update(values.contiguous().numpy())
-    return state.hexdigest()
 
 
 def vocabulary_digest(vocabulary: Mapping[str, int]) -> str:

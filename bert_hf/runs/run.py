@@ -14,15 +14,16 @@ import torch
 from bert_hf.arguments import RunArguments
 from bert_hf.convert.loading import load_model, load_tokenizer
 from bert_hf.devices import fast_dtype, keeping_freed_memory
-from bert_hf.errors import InputError, closing_logger
+from bert_hf.errors import InputError
+from bert_hf.files.hashes import weights_digest
 from bert_hf.files.writing import refuse_overwriting_inputs
 from bert_hf.hub import push
-from bert_hf.hub.card import CARD, learned_nothing_remark
+from bert_hf.hub.card import CARD
 from bert_hf.model import BertHFModel
-from bert_hf.runs.folder import ADAPTED, MODEL_FILES, RESULTS, RunFolder
-from bert_hf.runs.identity import given_settings, own_settings, vocabulary_digest, weights_digest
+from bert_hf.runs.folder import MODEL_FILES, RESULTS, RunFolder
+from bert_hf.runs.identity import given_settings, own_settings, vocabulary_digest
 from bert_hf.runs.process_state import process_left_as_found
-from bert_hf.tasks.base import Context
+from bert_hf.tasks.base import ADAPTED, Context
 from bert_hf.tasks.choices import Choices
 from bert_hf.training.arguments import check_options
 from bert_hf.training.processes import Processes
@@ -69,12 +70,12 @@ class Run:
             logger.info("Whatever --hub_strategy says, only the finished model is pushed: checkpoints stay here.")
 
     def _refuse_writing_over_inputs(self) -> None:
-        for flag, what in (("model_name_or_path", "model"), ("tokenizer_name", "tokenizer")):
+        for flag, what in (("model_name_or_path", "model"), ("tokenizer_name", "tokenizer"), ("teacher", "teacher")):
             if name := getattr(self.arguments, flag, None):
                 source = Path(name).expanduser().resolve()
                 if source.is_dir() and {source, source.parent} & {self.path.resolve(), self.path.resolve() / ADAPTED}:
                     raise InputError(f"--output_dir holds the {what} to start from, {source}. Choose another one.")
-        given = (getattr(self.arguments, f"{split}_file", None) or () for split in ("train", "validation", "test"))
+        given = (files or () for flag, files in vars(self.arguments).items() if flag.endswith("_file"))
         outputs = [self.path / name for name in (*self.folder.reports, RESULTS, *MODEL_FILES)]
         refuse_overwriting_inputs(outputs, [name for names in given for name in names], self.path)
 
@@ -190,7 +191,4 @@ class Run:
         if self._pushes:
             url = self.processes.on_main(lambda: push.push(self.path, self._repo, **self._push_options))
             logger.info("Pushed to %s", url)
-        results = self.processes.on_main(lambda: json.loads((self.path / RESULTS).read_text()))
-        if self.processes.is_main and (remark := learned_nothing_remark(results)):
-            closing_logger.warning("%s", remark)
-        return results
+        return self.processes.on_main(lambda: json.loads((self.path / RESULTS).read_text()))

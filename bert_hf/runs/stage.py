@@ -12,10 +12,9 @@ import torch
 from bert_hf.data.batches import StepSampler
 from bert_hf.devices import rough_flops
 from bert_hf.errors import InputError, describe
-from bert_hf.runs.folder import ADAPTED
 from bert_hf.runs.identity import SHAPE_THE_WEIGHTS
 from bert_hf.runs.run import Run
-from bert_hf.tasks.base import Plan
+from bert_hf.tasks.base import ADAPTED, Plan
 from bert_hf.training.arguments import checked_arguments
 from bert_hf.training.fast import costs
 from bert_hf.training.fit_to_model import check_model
@@ -30,12 +29,12 @@ _LOGS_PER_RUN = 50
 class Stage:
     """Settles what the plan leaves open, and so finds every mistake before the run takes its folder.
 
-    A stage that `prepares` the encoder has a folder of its own. A resumed stage takes the settings that it began with.
+    A resumed stage takes the settings that it began with.
     """
 
-    def __init__(self, run: Run, plan: Plan, prepares: bool = False) -> None:
-        self.run, self.plan, self.prepares = run, plan, prepares
-        prefix, choices = "adaptation's " if prepares else "", run.context.choices.values
+    def __init__(self, run: Run, plan: Plan) -> None:
+        self.run, self.plan = run, plan
+        prefix, choices = "" if plan.role == "main" else f"{plan.role}'s ", run.context.choices.values
         earlier = {name: choices[prefix + name] for name in SHAPE_THE_WEIGHTS if prefix + name in choices}
         options = plan.training | earlier
         self.sampler = self._sampler(options, choices.get(f"{prefix}global batch", plan.usual_batch))
@@ -50,8 +49,10 @@ class Stage:
         # second would lower the precision of all fp32 products.
         keeps_best = bool(options.pop("load_best_model_at_end", False)) and plan.eval_rows is not None
         compiles = options.pop("torch_compile", self._is_worth_compiling(options["max_steps"]))
+        # A trial's folder is named as an unfinished write is, so that one which a kill leaves behind is cleared away.
+        folders = {"main": "", "adaptation": ADAPTED, "trial": f".partial-{run.start.run_id}"}
         options |= {
-            "output_dir": str(run.path / ADAPTED if prepares else run.path),
+            "output_dir": str(run.path / folders[plan.role]),
             "run_id": run.start.run_id,
             "global_batch_size": self.sampler.global_batch,
             "per_device_train_batch_size": self.sampler.batch_size,
@@ -156,8 +157,6 @@ class Stage:
         """Returns the figures of training, and those of validation for the weights that the model ends with."""
         plan = self.plan
         logger.info("Training with  %s", describe(self.summary))
-        if plan.eval_rows is None and not self.prepares:
-            logger.info("Nothing is held out, so nothing is validated. --validation_file gives data for that.")
         if plan.initialize and not checkpoint:
             self.args.seconds_spent = self.run.processes.on_main(self._initialize)
         trainer = PackedTrainer(
@@ -176,7 +175,7 @@ class Stage:
             found = next((entry for entry in logged if "eval_loss" in entry), None) or trainer.evaluate()
             is_a_score = [name.startswith("eval_") and not name.endswith(("_runtime", "_per_second")) for name in found]
             results |= dict(compress(found.items(), is_a_score))
-        return trainer, results
+        return trainer, plan.conclude(trainer, results) if plan.conclude else results
 
     def _initialize(self) -> float:
         """The other processes get these weights from the trainer."""

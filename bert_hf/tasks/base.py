@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import torch
 
@@ -19,6 +19,9 @@ if TYPE_CHECKING:  # `predict` must not pay for importing them
     from bert_hf.training.processes import Processes
     from bert_hf.training.trainer import PackedTrainer
 
+ADAPTED = "adapted"  # the folder, within a run's, of a stage that prepares the encoder
+NOTHING_HELD_OUT = "Nothing is held out, so nothing is validated. --validation_file gives data for that."
+
 
 @dataclass(kw_only=True)
 class Context:
@@ -32,7 +35,7 @@ class Context:
     data_seed: int
     choices: Choices
     checkpoint: Path | None  # that the main stage resumes from
-    adapted: Path | None  # what the preparing stage has saved: a checkpoint, or its finished encoder
+    adapted: Path | None  # what the adaptation has saved: a checkpoint, or its finished encoder
 
     def choose_for_device(self, name: str, value: Any) -> Any:
         """A choice that depends on the device. The main process makes it for all."""
@@ -43,6 +46,9 @@ class Context:
 class Plan:
     """One stage of training. The collator brings the tokenizer that is saved with the model."""
 
+    # adaptation: prepares the encoder, and saves it in a folder of its own
+    # trial: is only scored. It saves nothing, so a resumed run repeats it
+    role: Literal["adaptation", "trial", "main"] = "main"
     model: Any
     collator: PackingCollator
     objective: Objective
@@ -54,19 +60,25 @@ class Plan:
     usual_batch: int  # the global batch, unless the user sets one
     muon: bool = False
     minutes: float | None = None
-    # Sets the first weights, on the main process alone, unless the stage resumes. It is given the preparing stage's
+    # A whole job that must have finished before this stage. It has a folder of its own, and resumes by itself.
+    needs: tuple["Task", Any] | None = None
+    prepare: Callable[[], None] | None = None  # runs next, on every process, also where the stage resumes
+    # Sets the first weights, on the main process alone, unless the stage resumes. It is given the adaptation's
     # folder, and counts as training time.
     initialize: Callable[[Path], None] | None = None
+    # Gets the trainer and its figures once the stage has ended, and returns what goes into the run's results.
+    conclude: Callable[["PackedTrainer", dict[str, float]], dict[str, float]] | None = None
 
 
 class Task(ABC):
-    """All that differs between jobs. A run calls `read`, `plan`, `conclude` and `write_reports`, in that order."""
+    """All that differs between jobs. A run calls `read`, `plan` and `write_reports`, in that order."""
 
     model_class: ClassVar[type]
     predictor_class: ClassVar[type[Predictor]]
     default_recipe: ClassVar[str | None] = None
     report_files: ClassVar[Sequence[str]] = ()  # that `write_reports` may write
 
+    has_callbacks = False  # of the user's, which may need the main stage to be validated
     data_report: dict[str, float]  # counts of what was read, once `plan` has run
 
     def check(self, arguments: Any) -> None:  # noqa: B027 (a task may have nothing to check)
@@ -77,16 +89,12 @@ class Task(ABC):
         """Reads the data. Returns what a resume must not change besides the flags, such as its fingerprints."""
 
     @abstractmethod
-    def plan(self, context: Context) -> tuple[Plan | None, Plan]:
-        """A stage that prepares the encoder, if there is one to run, and the main stage."""
+    def plan(self, context: Context) -> list[Plan]:
+        """The stages in their order. The last is the main one."""
 
     @abstractmethod
     def announce(self) -> None:
         """Logs what was found and chosen, once the run is sure to start."""
-
-    @abstractmethod
-    def conclude(self, trainer: "PackedTrainer", results: dict[str, float]) -> dict[str, float]:
-        """Results to add to those of training and validation, such as a test file's, or `learned_nothing`."""
 
     @abstractmethod
     def write_reports(self, folder: Path) -> None:
@@ -94,3 +102,16 @@ class Task(ABC):
 
     @abstractmethod
     def card_text(self) -> CardText: ...
+
+    @abstractmethod
+    def closing_lines(self, results: dict[str, float]) -> list[str]:
+        """The results at a glance. For a run that had already finished, `plan` has not been called."""
+
+    def remarks(self, results: dict[str, float]) -> list[str]:
+        """What a user must not miss. It stands last on the screen, and first in the card."""
+        if not results.get("learned_nothing"):
+            return []
+        return [
+            "This model has learned nothing that the held-out data can show: it does no better than its baseline, or "
+            "than guessing. Check the data with `bert-hf inspect`, then try more data, a longer run or another encoder."
+        ]

@@ -13,6 +13,9 @@ from bert_hf.training.fast.costs import flops_per_token
 SIZES = {"tiny": (4, 256, 8192), "small": (8, 512, 16384), "base": (12, 768, 32768), "large": (24, 1024, 32768)}
 PRETRAINING = {"warmup_steps": 0.1, "adam_beta2": 0.98, "weight_decay": 0.1}
 FINE_TUNING = {"warmup_steps": 0.1, "weight_decay": 0.01, "load_best_model_at_end": True}
+FITTED_HEAD_SHARE = 0.5  # of its size, at which a fitted head starts when the encoder is tuned too
+LONGEST_DOCUMENT = 2048  # tokens of one text that windows read
+SELF_TRAINING_ROWS, SELF_TRAINING_TOKENS = 20_000, 2_000_000  # of unlabelled text; more adds time, and little else
 CONTINUED_EPOCHS = 3.0
 FROZEN_ENCODER_RATE = 2e-3
 _BATCH_PER_ROOT = 2  # tokens a step, for each root of the run's tokens
@@ -72,10 +75,35 @@ def classifier_length(lengths: np.ndarray, config: BertHFConfig) -> int:
     return min(max(64, round_up(int(np.quantile(lengths, 0.99)), 32)), config.max_position_embeddings)
 
 
+def loses_much(lengths: np.ndarray, length: int) -> bool:
+    """Whether cutting to `length` would take more than a fifth of the average text."""
+    return bool((1 - length / lengths).clip(min=0).mean() > 0.2)
+
+
+def most_windows(length: int) -> int:
+    return max(2, LONGEST_DOCUMENT // length)
+
+
 def fine_tuning_batch(samples: int) -> int:
     return 16 if samples < 5000 else 32
 
 
-def fine_tuning_epochs(samples: int, batch: int) -> float:
-    """Three, or more for a small set: a few dozen steps leave a new head untrained."""
-    return float(np.clip(round(300 * batch / samples), 3, 20))
+def fine_tuning_epochs(samples: int, batch: int, head_is_fitted: bool) -> float:
+    """Three, or more for a small set. A random head needs more steps than one that starts trained."""
+    steps, most = (200, 10) if head_is_fitted else (300, 20)
+    return float(np.clip(round(steps * batch / samples), 3, most))
+
+
+def self_training_epochs(lengths: np.ndarray, batch: int) -> float:
+    """About 600 steps, or fewer where the texts are long."""
+    return float(np.clip(round(min(600 * batch / len(lengths), SELF_TRAINING_TOKENS / lengths.sum())), 1, 5))
+
+
+def has_few_labels(rows: int, classes: int) -> bool:
+    """Whether a tenth of the rows is too few to choose an epoch by, and too dear to leave out of training."""
+    return rows <= 200 or rows <= min(2000, 20 * classes)
+
+
+def rows_to_fit_a_head(mean_length: float, classes: int, most_tokens: float) -> int:
+    """Beyond a few thousand rows, tuning trains the head anyway."""
+    return int(max(min(max(2000, 20 * classes), min(200_000, most_tokens) / mean_length), 2 * classes))

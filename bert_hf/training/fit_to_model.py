@@ -32,7 +32,8 @@ def rows_for(model: Any, collator: PackingCollator, dataset: Any) -> Rows:
     rows, config = collator.rows_of(dataset), model.config
     if isinstance(rows, TokenizedRows):
         rows = rows.cut_for(config)
-    if config.position_embedding_type != "rotary" and rows.longest > config.max_position_embeddings:
+    at_once = min(rows.longest, config.window or rows.longest)
+    if config.position_embedding_type != "rotary" and at_once > config.max_position_embeddings:
         limit = config.max_position_embeddings
         raise InputError(
             f"A row has {rows.longest} tokens and this model reads {limit}. Tokenize with truncation=True."

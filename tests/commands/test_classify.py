@@ -36,14 +36,19 @@ def test_it_learns_and_reports(trained, reviews):
 
 
 def test_the_saved_labels_serve_a_test_file_and_a_new_label_is_named(trained, tmp_path):
-    rows = [{"text": "a splendid film", "label": "good"}, {"text": "=dreadful", "label": "good"}]
+    rows = [{"text": "a splendid film", "label": "good"}, {"text": "=dreadful dreadful", "label": "good"}]
     flags = {"model_name_or_path": str(trained[0]), "output_dir": str(tmp_path)}
     assert (
         evaluate(EvaluateArguments(**flags, test_file=[str(write_rows(tmp_path / "a.jsonl", rows))]))["test_accuracy"]
         == 0.5
     )
     [mistake] = csv.DictReader((tmp_path / "mistakes.csv").read_text().splitlines())
-    assert [mistake[name] for name in ("row", "label", "prediction", "text")] == ["2", "good", "bad", "'=dreadful"]
+    assert [mistake[name] for name in ("row", "label", "prediction", "text")] == [
+        "2",
+        "good",
+        "bad",
+        "'=dreadful dreadful",
+    ]
     with pytest.raises(InputError, match="row 3: the label 'fair' is new"):
         file = write_rows(tmp_path / "b.jsonl", [*rows, {"text": "a film", "label": "fair"}])
         evaluate(EvaluateArguments(**flags, test_file=[str(file)]))

@@ -23,17 +23,28 @@ def classifier(tmp_path_factory, encoder, reviews):
     return folder
 
 
-def test_a_rare_class_is_held_out_scored_and_learned(tmp_path):
-    pretrain_tiny(CASES / "wrapped_book.txt", tmp_path / "encoder", vocab_size=400, max_steps=30)
-    options = {
+def recall_of_the_rare_class(encoder, folder, **options):
+    options |= {
         "test_file": [str(CASES / "rare_class_test.csv")],
         "max_steps": None,
         "per_device_train_batch_size": None,
     }
-    results = classify_tiny(tmp_path / "encoder", CASES / "rare_class.csv", tmp_path / "out", **options)
+    results = classify_tiny(encoder, CASES / "rare_class.csv", folder, **options)
     assert "eval_classes_absent" not in results and results["eval_baseline_f1"] < 0.5
-    recall = {row["label"]: float(row["recall"]) for row in read_csv(tmp_path / "out" / "per_class.csv")}
-    assert recall["faulty"] >= 0.5 and recall["fine"] > 0.95
+    recall = {row["label"]: float(row["recall"]) for row in read_csv(folder / "per_class.csv")}
+    assert recall["fine"] > 0.95
+    return recall["faulty"]
+
+
+def test_a_rare_class_is_held_out_scored_and_learned(tmp_path):
+    # This encoder knows no words. From their means, nine rows are told apart by the numbers in them.
+    pretrain_tiny(CASES / "wrapped_book.txt", tmp_path / "encoder", vocab_size=400, max_steps=30)
+    assert recall_of_the_rare_class(tmp_path / "encoder", tmp_path / "out", pooling="last4") >= 0.5
+
+
+@pytest.mark.download
+def test_a_real_encoder_finds_the_rare_class_by_default(tmp_path):
+    assert recall_of_the_rare_class("sentence-transformers/all-MiniLM-L6-v2", tmp_path) >= 0.9
 
 
 def test_f1_covers_a_class_that_the_validation_file_lacks(tmp_path, encoder):
@@ -73,7 +84,7 @@ def test_guessing_is_told_from_learning(problem):
         labels = decide(truth, problem)
         for name, share in (("guess", 0), ("skill", 1)):
             called[name] += metrics.is_no_better_than_guessing(
-                share * truth + rng.normal(size=truth.shape), labels, problem
+                decide(share * truth + rng.normal(size=truth.shape), problem), labels, problem
             )
     assert called["guess"] >= 17 and called["skill"] == 0
 
@@ -126,7 +137,7 @@ def test_a_classifier_keeps_its_head_for_the_labels_that_it_knows(tmp_path, clas
 
     rows = [{"text": sentence(n), "label": ["Good", "average"][n % 2]} for n in range(20)]
     file = write_rows(tmp_path / "more.jsonl", rows)
-    classify_tiny(classifier, file, tmp_path / "more", learning_rate=0.0)
+    classify_tiny(classifier, file, tmp_path / "more", learning_rate=0.0, calibrate=False)
     config = AutoConfig.from_pretrained(tmp_path / "more")
     assert list(config.id2label.values()) == ["bad", "good", "average"] and config.pooling == "mean"
     for name in ("classifier.weight", "classifier.bias"):

@@ -48,7 +48,7 @@ def test_packed_and_sparse_equal_padded_and_dense(layout, packing, monkeypatch):
     torch.testing.assert_close(torch.autograd.grad(sparse, weights), torch.autograd.grad(dense, weights))
 
 
-@pytest.mark.parametrize("pooling", ["last4", "cls", "mean"])
+@pytest.mark.parametrize("pooling", ["last4", "last4_mean", "cls", "mean"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_packed_classifier_equals_padded(layout, pooling):
     model = tiny_model(BertHFForSequenceClassification, layout, pooling=pooling, num_hidden_layers=5)

@@ -106,7 +106,7 @@ def test_callbacks_reach_the_trainer(tmp_path, encoder, frame):
     ("flags", "message"),
     [
         ({"learning_rat": 1}, "learning_rat is not a keyword of this function; did you mean learning_rate"),
-        ({"pooling": "max"}, "pooling is one of 'last4', .*not 'max'"),
+        ({"pooling": "max"}, "pooling is one of .last4_mean., .*not 'max'"),
         ({"max_seq_length": "64"}, "max_seq_length takes a value of type int"),
         ({"max_seq_length": 2}, "^max_seq_length must be at least 8"),
         ({"label_column_name": "stars"}, "the DataFrame has no column 'stars'.*choose with label_column_name"),

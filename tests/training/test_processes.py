@@ -50,6 +50,7 @@ def test_classifying_on_two_ranks_equals_one_and_counts_each_row_once(tmp_path, 
         "text,label\n" + "".join(f"{'film ' * (n * 7 % 11)}yes,{'good' if n % 3 else 'bad'}\n" for n in range(11))
     )
     options = SGD | {"max_steps": 4, "max_train_samples": 17, "per_device_eval_batch_size": 4, "learning_rate": 0.05}
+    options |= {"fit_head": False, "calibrate": False}  # each would magnify the rounding in which the two runs differ
     files = {"model_name_or_path": encoder, "train_file": reviews, "test_file": test, "output_dir": tmp_path / "two"}
     words = flags(**files, **options, per_device_train_batch_size=4, bf16=False, adapt_epochs=1)
     finish(start("-m", "bert_hf", "classify", *words, ranks=2))

@@ -7,6 +7,7 @@ from bert_hf.files.reading.examples import Examples, read_examples
 from bert_hf.files.reading.in_memory import InMemory
 from bert_hf.files.reading.source import Source
 from bert_hf.files.reading.tables import Table, open_table
+from bert_hf.files.reading.texts import read_texts
 
 __all__ = [
     "Corpus",
@@ -20,4 +21,5 @@ __all__ = [
     "open_table",
     "read_corpus",
     "read_examples",
+    "read_texts",
 ]

@@ -39,6 +39,7 @@ def plan_adaptation(context: Context, start: ClassifierStart, minutes: float | N
         "num_train_epochs": arguments.adapt_epochs,
     }
     return Plan(
+        role="adaptation",
         model=model,
         collator=MaskingCollator(tokenizer),
         objective=MaskedTokenLoss(),

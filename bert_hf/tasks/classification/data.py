@@ -1,6 +1,8 @@
 """From fine-tuning's flags to labelled rows, and from labelled rows to a model's samples."""
 
 import logging
+from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -17,7 +19,7 @@ from bert_hf.data.splits import (
     with_classes_on_both_sides,
 )
 from bert_hf.errors import InputError
-from bert_hf.files.reading import Examples, read_examples
+from bert_hf.files.reading import Examples, read_examples, read_texts
 from bert_hf.tasks.choices import Choices
 
 logger = logging.getLogger(__name__)
@@ -36,11 +38,22 @@ class LabelledData:
             if source := arguments.held_out_source(name):
                 found = self.examples[name] = read_examples(source, examples.text_columns, examples.label_column)
                 self.report |= {f"skipped {name} {reason}": count for reason, count in found.skipped.items()}
+        self.unlabelled: Split | None = None
+        self._unlabelled_texts = None
+        if arguments.unlabelled_file:
+            source = replace(arguments.source(arguments.unlabelled_file), column_names=None)
+            found = self._unlabelled_texts = read_texts(source, examples.text_columns)
+            self.report |= {f"skipped unlabelled {reason}": count for reason, count in found.skipped.items()}
 
     @property
     def fingerprints(self) -> dict[str, str | None]:
         found = {name: examples.fingerprint for name, examples in self.examples.items()}
-        return {"train data": found["train"], "eval data": found.get("validation"), "test data": found.get("test")}
+        return {
+            "train data": found["train"],
+            "eval data": found.get("validation"),
+            "test data": found.get("test"),
+            "unlabelled data": self._unlabelled_texts.fingerprint if self._unlabelled_texts else None,
+        }
 
     def split(self, arguments: ClassifyArguments, labels: Labels, seed: int, choices: Choices) -> None:
         self.labels, examples = labels, self.examples["train"]
@@ -87,8 +100,29 @@ class LabelledData:
         self.training = self.splits["train"]
         self.sample = sample_of_texts(examples.dataset, self.training.rows)
         self.report |= {f"{key}_samples": len(found.rows) for key, found in self.splits.items()}
+        self.weights = choices.keep("weights of the classes", self._class_weights(arguments.class_weights))
 
-    def class_weights(self, text: str | None) -> list[float]:
+    def join_held_out_rows(self) -> None:
+        """Adds the split "all", for a model that learns from the held-out rows too once a trial has been scored."""
+        rows = np.union1d(self.training.rows, self.splits["eval"].rows)
+        self.splits["all"] = replace(self.training, rows=rows)
+        self.report |= {"train_samples": len(rows), "trial_samples": len(self.training.rows)}
+
+    def choose_unlabelled(self, most: Callable[[Examples], int | None], seed: int, choices: Choices) -> None:
+        """Each text once, and none that has a label, so that no held-out text is trained on."""
+        if (texts := self._unlabelled_texts) is None:
+            return
+        ids, labelled = _text_ids(texts), [_text_ids(split.examples)[split.rows] for split in self.splits.values()]
+        rows = np.sort(np.unique(ids, return_index=True)[1])
+        rows = rows[~np.isin(ids[rows], np.concatenate(labelled))]
+        if not len(rows):
+            raise InputError("Every text of --unlabelled_file also stands in the labelled data. Give other texts.")
+        chosen = choices.keep_rows("unlabelled rows", len(ids), lambda: subset(rows, most(texts), seed))
+        self.unlabelled = Split(texts, np.zeros(len(ids)), chosen)
+        self.report |= {"unlabelled_samples": len(chosen), "unlabelled_copies": len(ids) - len(rows)}
+        self.report |= {"unlabelled_left_out": len(rows) - len(chosen)}
+
+    def _class_weights(self, text: str | None) -> list[float]:
         """Empty if all weigh alike. Balanced weights give each class the same total, or each label's two sides."""
         names, targets = self.labels.names, self.training.labels
         if text == "none" or text is None and self.labels.problem_type == REGRESSION:

@@ -1,10 +1,11 @@
 """A classifier at work: answering, and being scored."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
+import torch
 from transformers import PreTrainedTokenizerBase
 
 from bert_hf.arguments import EvaluateArguments
@@ -19,12 +20,12 @@ from bert_hf.files.own_files import OwnFiles
 from bert_hf.files.reading import Source, find_text_columns, has_label_column, open_table, read_examples
 from bert_hf.files.writing import refuse_overwriting_inputs
 from bert_hf.inference.decisions import answers, label_names
-from bert_hf.inference.predictor import Columns, Predictor
+from bert_hf.inference.predictor import AnswerOptions, Columns, Predictor
 from bert_hf.inference.runner import Runner
 from bert_hf.model import BertHFForSequenceClassification
 from bert_hf.tasks.configs import tokenizer_fields
 
-REPORT_FILES = ["mistakes.csv", "per_class.csv", "confused_pairs.csv", "confusion_matrix.png"]
+REPORT_FILES = ["mistakes.csv", "per_class.csv", "confused_pairs.csv", "coverage.csv", "confusion_matrix.png"]
 
 
 class Classifier(Predictor):
@@ -42,12 +43,21 @@ class Classifier(Predictor):
     def tokenize(self, columns: Sequence[list[str]]) -> Rows:
         return self._tokenize.texts(columns)
 
-    def answer(self, tokenized: Rows) -> Columns:
-        return answers(self._logits(tokenized), self.model.config)
+    def answer(self, tokenized: Rows, options: AnswerOptions) -> Columns:
+        if self.model.config.problem_type == REGRESSION:
+            options.refuse_any("a regression")
+        return answers(self._logits(tokenized), self.model.config, options.top_k, options.threshold)
 
     def _logits(self, rows: Rows) -> np.ndarray:
+        return self._by_sample(rows, self.model.classify_packed)
+
+    def read(self, split: Split, function: Callable, dtype: torch.dtype) -> np.ndarray:
+        """What `function` gives for the split's packed batches, a row for each text."""
+        return self._by_sample(self._tokenize.split(split), function, dtype)
+
+    def _by_sample(self, rows: Rows, function: Callable, dtype: torch.dtype = torch.float32) -> np.ndarray:
         data = Batches(rows, PackingCollator(self.tokenizer), layout_for(self.model))
-        return Runner(self.model).by_sample(data, self.model.classify_packed)
+        return Runner(self.model, dtype).by_sample(data, function)
 
     def evaluate(self, source: Source, arguments: EvaluateArguments) -> dict[str, float]:
         """The baseline here always answers the test data's own commonest label."""

@@ -14,6 +14,7 @@ from bert_hf.convert.vocabulary import change_vocabulary
 from bert_hf.data.classification import sample_lengths
 from bert_hf.data.coverage import with_missing_characters
 from bert_hf.data.labels import REGRESSION, Labels
+from bert_hf.errors import InputError
 from bert_hf.inference.decisions import label_names
 from bert_hf.model import BertHFConfig, BertHFForSequenceClassification
 from bert_hf.tasks import defaults
@@ -23,6 +24,8 @@ from bert_hf.tasks.configs import checked_length, own_tokenizer, tokenizer_field
 
 logger = logging.getLogger(__name__)
 
+_READING = ("max_seq_length", "pooling", "truncation", "max_windows")  # each is both a flag and a field of the config
+
 
 class ClassifierStart:
     """Also splits `data`, which needs the labels. A resumed run takes everything from its checkpoint."""
@@ -31,6 +34,7 @@ class ClassifierStart:
         arguments: ClassifyArguments = context.arguments
         self.arguments, self.data, name = arguments, data, str(arguments.model_name_or_path)
         found = Labels.fit(data.examples["train"], arguments.problem_type, arguments.keep_labels_apart)
+        self.has_new_head = False
         if checkpoint := context.checkpoint:
             self.model = load_model(BertHFForSequenceClassification, checkpoint, new_head=False)
             self.tokenizer = load_tokenizer(checkpoint)
@@ -44,6 +48,7 @@ class ClassifierStart:
         names = [*known, *_new_names(found, known)]
         data.split(arguments, replace(found, names=names), context.data_seed, context.choices)
         keeps_head = bool(known) and (found.problem_type != REGRESSION or self._has_like_targets(base))
+        self.has_new_head = not keeps_head
         self.own_tokenizer = own_tokenizer(name, arguments.trust_remote_code)
         if context.adapted:
             self.extended_tokenizer = load_tokenizer(context.adapted)
@@ -52,7 +57,7 @@ class ClassifierStart:
 
         set_seed(context.seed)
         fields = self._config_fields(base, keeps_head)
-        fields |= {key: context.choices.keep(key, fields[key]) for key in ("max_seq_length", "pooling", "truncation")}
+        fields |= {key: context.choices.keep(key, fields[key]) for key in _READING if key in fields}
         self.model = load_model(BertHFForSequenceClassification, name, **fields)
         change_vocabulary(self.model, self.own_tokenizer, self.extended_tokenizer)
         self.tokenizer = tokenizer_for_classifier(self.model.config, self.extended_tokenizer)
@@ -70,7 +75,11 @@ class ClassifierStart:
     def _config_fields(self, base: BertHFConfig, keeps_head: bool) -> dict[str, Any]:
         arguments, data, tokenizer = self.arguments, self.data, self.extended_tokenizer
         examples, labels, targets = data.training.examples, data.labels, data.training.labels
-        lengths = sample_lengths(examples.dataset, data.training.rows, tokenizer, base.max_position_embeddings)
+        lengths = sample_lengths(examples.dataset, data.training.rows, tokenizer, defaults.LONGEST_DOCUMENT)
+        is_pair = len(examples.text_columns) == 2
+        length = arguments.max_seq_length or defaults.classifier_length(lengths, base)
+        # Whoever sets the length alone wants texts cut to it.
+        needs_windows = not is_pair and not arguments.max_seq_length and defaults.loses_much(lengths, length)
         fields = {
             **tokenizer_fields(tokenizer),
             "id2label": dict(enumerate(labels.names)),
@@ -79,9 +88,10 @@ class ClassifierStart:
             "keep_labels_apart": labels.keep_apart,
             "text_columns": examples.text_columns,
             "label_column": examples.label_column,
-            "max_seq_length": defaults.classifier_length(lengths, base),
-            "truncation": "head_tail",
-            "pooling": "last4",
+            "max_seq_length": length,
+            "truncation": "windows" if needs_windows or arguments.max_windows else "head_tail",
+            # A pair's answer lies in how its texts relate, which the mean of their tokens does not show.
+            "pooling": "last4" if is_pair else "last4_mean",
             "classifier_dropout": base.hidden_dropout_prob,
         }
         if labels.problem_type == REGRESSION:
@@ -92,9 +102,15 @@ class ClassifierStart:
         if keeps_head:
             fields |= {key: getattr(base, key) for key in ("pooling", "truncation", "target_mean", "target_scale")}
             fields["max_seq_length"] = max(fields["max_seq_length"], base.max_seq_length or 0)
-        given = {key: getattr(arguments, key) for key in ("max_seq_length", "pooling", "truncation")}
+        given = {key: getattr(arguments, key) for key in _READING}
         fields |= {key: value for key, value in given.items() if value}
         checked_length(fields["max_seq_length"], base)
+        if fields["truncation"] == "windows" and is_pair:
+            raise InputError("The two texts of a pair must see each other, so windows cannot read them. Cut them.")
+        if arguments.max_windows and fields["truncation"] != "windows":
+            raise InputError(f"--max_windows needs --truncation windows, and here it is {fields['truncation']}.")
+        if fields["truncation"] == "windows":
+            fields.setdefault("max_windows", defaults.most_windows(fields["max_seq_length"]))
         return fields
 
 

@@ -1,144 +1,222 @@
 """Classification as a task."""
 
+import copy
 import logging
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
-import numpy as np
-from transformers import EvalPrediction
+import torch
 
 from bert_hf.arguments import ClassifyArguments
 from bert_hf.convert.loading import load_model
 from bert_hf.data.classification import ClassifierTokenizer
 from bert_hf.data.collators import PackingCollator
 from bert_hf.data.coverage import Coverage
-from bert_hf.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL
+from bert_hf.data.labels import REGRESSION, SINGLE_LABEL
+from bert_hf.data.rows import TokenizedRows
 from bert_hf.errors import InputError, describe
+from bert_hf.files.hashes import weights_digest
 from bert_hf.hub.card import CardText
 from bert_hf.model import BertHFForSequenceClassification, BertHFModel
 from bert_hf.tasks import defaults
-from bert_hf.tasks.base import Context, Plan, Task
+from bert_hf.tasks.base import ADAPTED, NOTHING_HELD_OUT, Context, Plan, Task
+from bert_hf.tasks.classification import summary
 from bert_hf.tasks.classification.adaptation import plan_adaptation
 from bert_hf.tasks.classification.data import LabelledData
+from bert_hf.tasks.classification.head import fit_head_on_rows
 from bert_hf.tasks.classification.predictor import REPORT_FILES, Classifier
 from bert_hf.tasks.classification.start import ClassifierStart
 from bert_hf.training.objectives import LabelLoss
 
-if TYPE_CHECKING:  # the libraries behind the reports take a second to import, which `predict` must not pay
-    from bert_hf.inference.reports import Scored
+if TYPE_CHECKING:  # scikit-learn and Trainer take seconds to import, which `predict` must not pay
+    from bert_hf.tasks.classification.teaching import Lessons
     from bert_hf.training.trainer import PackedTrainer
 
 logger = logging.getLogger(__name__)
 
-# By default, the first of each list chooses the best model.
-_METRICS = {
-    SINGLE_LABEL: ["f1", "accuracy", "loss"],
-    MULTI_LABEL: ["micro_f1", "f1", "accuracy", "loss"],
-    REGRESSION: ["rmse", "mae", "pearson", "spearman", "loss"],
-}
-
 
 class Classification(Task):
+    """`for_a_student`: the run trains the teacher of a self-training one, and must keep its held-out rows unseen."""
+
     model_class = BertHFForSequenceClassification
     predictor_class = Classifier
     report_files = REPORT_FILES
 
-    _scored: "Scored | None" = None
-    _eval_logits: np.ndarray | None = None  # of the latest evaluation
+    def __init__(self, for_a_student: bool = False) -> None:
+        self.for_a_student = for_a_student
+
+    def check(self, arguments: ClassifyArguments) -> None:
+        if arguments.max_unlabelled_samples and not arguments.unlabelled_file:
+            raise InputError("--max_unlabelled_samples needs --unlabelled_file.")
 
     def read(self, arguments: ClassifyArguments) -> dict[str, Any]:
         if not arguments.model_name_or_path:
             raise InputError("Name the encoder, such as --model_name_or_path google-bert/bert-base-uncased.")
         self.data = LabelledData(arguments)
-        return self.data.fingerprints
+        if not arguments.teacher:
+            return self.data.fingerprints
+        teacher = load_model(self.model_class, arguments.teacher, new_head=False)
+        return self.data.fingerprints | {"teacher": weights_digest(teacher)}
 
-    def plan(self, context: Context) -> tuple[Plan | None, Plan]:
-        arguments, data, in_turn = context.arguments, self.data, context.processes.in_turn
+    def plan(self, context: Context) -> list[Plan]:
+        from bert_hf.tasks.classification.assessment import Assessment
+        from bert_hf.tasks.classification.teaching import lessons_for
+
+        arguments, data, keep, in_turn = context.arguments, self.data, context.choices.keep, context.processes.in_turn
         start = in_turn(lambda: ClassifierStart(context, data))
-        self.model, self.arguments = start.model, arguments
+        self.context, self.model, self.tokenizer = context, start.model, start.tokenizer
         self.model.encoder.requires_grad_(not arguments.freeze_encoder)
+        # A frozen encoder has not compared the texts of a pair, so a head has nothing to be fitted on.
+        self.fits_head = keep("fit_head", start.has_new_head and len(self.model.config.text_columns) == 1)
+        trial_model = self._trial_model(context) if keep("has a trial", self._wants_trial()) else None
+        if trial_model:
+            data.join_held_out_rows()
         tokenize = ClassifierTokenizer(start.tokenizer, self.model.config)
         self.rows = in_turn(lambda: {key: tokenize.split(split) for key, split in data.splits.items()})
+        self.lessons: Lessons | None = in_turn(lambda: lessons_for(context, data, start.tokenizer, self.model.config))
+        held_out = {key: rows for key, rows in self.rows.items() if key in ("eval", "test")}
+        self.assessment = Assessment(context, data, held_out, self.lessons.teacher if self.lessons else None)
         self.data_report = data.report | Coverage.measure(start.tokenizer, data.sample).report()
-        self.class_weights = context.choices.keep("weights of the classes", data.class_weights(arguments.class_weights))
 
-        batch = defaults.fine_tuning_batch(len(self.rows["train"]))
-        training = self._usual_training(context, batch) | context.training
-        minutes, adaptation = arguments.max_minutes, None
-        if arguments.adapt_epochs:
-            adapting_minutes = None
-            if minutes:  # shared out by epochs
-                adapting_minutes = (
-                    minutes * arguments.adapt_epochs / (arguments.adapt_epochs + training["num_train_epochs"])
-                )
-                minutes -= adapting_minutes
-            if not context.checkpoint:
-                adaptation = plan_adaptation(context, start, adapting_minutes)
-        return adaptation, Plan(
-            model=self.model,
-            collator=PackingCollator(start.tokenizer),
-            objective=LabelLoss(self.class_weights, training.get("label_smoothing_factor", 0)),
-            train_rows=self.rows["train"],
-            eval_rows=self.rows.get("eval"),
-            compute_metrics=self._compute_metrics,
-            metric_names=_METRICS[data.labels.problem_type],
+        if trial_model:
+            plans = [self._plan("trial", trial_model, "train"), self._plan("main", self.model, "all")]
+        else:
+            plans = [self._plan("main", self.model, "train")]
+        main, minutes = plans[-1], None
+        if main.minutes and arguments.adapt_epochs:  # shared out by epochs
+            epochs = arguments.adapt_epochs + main.training["num_train_epochs"]
+            minutes = main.minutes * arguments.adapt_epochs / epochs
+            main.minutes -= minutes
+        if self.lessons:
+            plans[0].prepare = self.lessons.ask_teacher
+            plans[0].needs = self._job_of_the_teacher(main) if self.lessons.is_self_training else None
+        if arguments.adapt_epochs and not context.checkpoint:
+            plans.insert(0, plan_adaptation(context, start, minutes))
+        return plans
+
+    def _job_of_the_teacher(self, main: Plan) -> tuple[Task, ClassifyArguments]:
+        """The same command without the unlabelled texts. It takes a third of the minutes of `main`."""
+        assert self.lessons is not None
+        context, arguments = self.context, self.context.arguments
+        minutes = main.minutes / 3 if main.minutes else None
+        main.minutes = 2 * minutes if minutes else None
+        training = context.training | {"report_to": "none"}
+        training |= {"bf16": context.dtype == torch.bfloat16, "fp16": context.dtype == torch.float16}
+        if "all" in self.rows:  # too few rows to choose an epoch by
+            training |= {"eval_strategy": "no", "load_best_model_at_end": False}
+        adapted = str(Path(arguments.output_dir, ADAPTED).expanduser())
+        return Classification(for_a_student=True), replace(
+            arguments,
+            model_name_or_path=adapted if arguments.adapt_epochs else arguments.model_name_or_path,
+            output_dir=self.lessons.teacher.name,
+            overwrite=arguments.overwrite and not context.checkpoint,
+            max_minutes=minutes,
+            training=training,
+            **dict.fromkeys(("unlabelled_file", "max_unlabelled_samples", "adapt_epochs", "recipe")),
+        )
+
+    def _wants_trial(self) -> bool:
+        """With few labels, the held-out rows score a trial, and the model itself learns from all of them.
+
+        Not where the user has said anything about validation, or has put a limit on the run.
+        """
+        arguments, data = self.context.arguments, self.data
+        settled = ("validation_split_percentage", "max_train_samples", "max_eval_samples", "max_minutes")
+        return (
+            "eval" in data.splits
+            and data.splits["eval"].examples is data.training.examples
+            and defaults.has_few_labels(len(data.training.targets), len(data.labels.names))
+            and all(getattr(arguments, name) is None for name in settled)
+            and not any(word in name for name in self.context.training for word in ("eval", "best", "max_steps"))
+            and not (self.has_callbacks or self.for_a_student or arguments.teacher)
+        )
+
+    def _trial_model(self, context: Context) -> BertHFForSequenceClassification:
+        if not context.checkpoint:
+            return copy.deepcopy(self.model)
+        from_the_start = replace(context, checkpoint=None, adapted=context.checkpoint)  # with the run's own tokenizer
+        model = context.processes.in_turn(lambda: ClassifierStart(from_the_start, self.data)).model
+        model.encoder.requires_grad_(not context.arguments.freeze_encoder)
+        return model
+
+    def _plan(self, role: Literal["trial", "main"], model: BertHFForSequenceClassification, split: str) -> Plan:
+        arguments, given, config = self.context.arguments, self.context.training, model.config
+        if given.get("label_smoothing_factor") and config.problem_type != SINGLE_LABEL:
+            raise InputError("--label_smoothing_factor applies only where each text has one class.")
+        rows, collator = self.rows[split], PackingCollator(self.tokenizer)
+        if self.lessons:
+            rows, collator = self.lessons.rows(rows.numbers), self.lessons.collator(self.tokenizer)
+        # A trial takes as many epochs as the model itself, so that its calibration holds for that too.
+        final = self.rows.get("all", self.rows["train"])
+        final = self.lessons.rows(final.numbers) if self.lessons else final
+        batch = defaults.fine_tuning_batch(len(final))
+        epochs = defaults.fine_tuning_epochs(len(final), batch, self.fits_head)
+        if self.lessons and self.lessons.is_self_training:
+            epochs = defaults.self_training_epochs(final.lengths, batch)
+        rate = defaults.FROZEN_ENCODER_RATE if arguments.freeze_encoder else defaults.fine_tuning_rate(config)
+        training = {
+            **defaults.FINE_TUNING,
+            "learning_rate": rate,
+            "num_train_epochs": epochs,
+            "metric_for_best_model": self.assessment.metric_names[0],
+            "eval_strategy": "steps" if "eval_steps" in given else "epoch",
+            **given,
+        }
+        if role == "trial":
+            training |= {
+                "eval_strategy": "no",
+                "save_strategy": "no",
+                "load_best_model_at_end": False,
+                "report_to": "none",
+            }
+        smoothing = given.get("label_smoothing_factor", 0)
+        objective = LabelLoss(self.data.weights, smoothing, as_margins=not arguments.class_weights)
+        return Plan(
+            role=role,
+            model=model,
+            collator=collator,
+            objective=objective,
+            train_rows=rows,
+            eval_rows=self.rows.get("eval") if split == "train" else None,
+            compute_metrics=self.assessment.compute_metrics,
+            metric_names=self.assessment.metric_names,
             training=training,
             usual_batch=batch,
             muon=bool(arguments.muon),
-            minutes=minutes,
-            initialize=self._take_adapted_encoder if arguments.adapt_epochs else None,
+            minutes=arguments.max_minutes,
+            initialize=partial(self._initialize, model, self.rows[split], objective),
+            conclude=self._conclude_trial if role == "trial" else self.assessment.conclude,
         )
 
-    def _usual_training(self, context: Context, batch: int) -> dict[str, Any]:
-        config, frozen = self.model.config, context.arguments.freeze_encoder
-        if context.training.get("label_smoothing_factor") and config.problem_type != SINGLE_LABEL:
-            raise InputError("--label_smoothing_factor applies only where each text has one class.")
-        return {
-            **defaults.FINE_TUNING,
-            "learning_rate": defaults.FROZEN_ENCODER_RATE if frozen else defaults.fine_tuning_rate(config),
-            "num_train_epochs": defaults.fine_tuning_epochs(len(self.rows["train"]), batch),
-            "metric_for_best_model": _METRICS[config.problem_type][0],
-            "eval_strategy": "steps" if "eval_steps" in context.training else "epoch",
-        }
+    def _initialize(self, model: Any, rows: TokenizedRows, objective: LabelLoss, adapted: Path) -> None:
+        if self.context.arguments.adapt_epochs:
+            model.encoder.load_state_dict(load_model(BertHFModel, adapted).state_dict())
+        if self.fits_head:
+            fit_head_on_rows(model, rows, PackingCollator(self.tokenizer), objective, self.context)
 
-    def _take_adapted_encoder(self, folder: Path) -> None:
-        self.model.encoder.load_state_dict(load_model(BertHFModel, folder).state_dict())
-
-    def _compute_metrics(self, found: EvalPrediction) -> dict[str, float]:
-        from bert_hf.inference import metrics
-
-        self._eval_logits = found.predictions
-        return metrics.score(
-            found.predictions, found.label_ids, self.data.labels.problem_type, self.data.training.labels
-        )
+    def _conclude_trial(self, trainer: "PackedTrainer", results: dict[str, float]) -> dict[str, float]:
+        if self.lessons and self.assessment.eval_logits is not None:
+            self.lessons.ask_student(trainer, self.assessment.calibration(self.assessment.eval_logits))
+        return {name: value for name, value in results.items() if name.startswith("eval_")}
 
     def announce(self) -> None:
-        for merge in self.data.labels.merges:
+        config, data = self.model.config, self.data
+        for merge in data.labels.merges:
             logger.info("%s", merge)
-        logger.info("Data  %s", describe(self.data_report | {"max_seq_length": self.model.config.max_seq_length}))
-        if self.class_weights and not self.arguments.class_weights:
-            weights = zip(self.data.labels.names, self.class_weights, strict=True)
-            rare = {name: weight for name, weight in weights if weight > 1}
+        reading = {"max_seq_length": config.max_seq_length, "truncation": config.truncation}
+        reading |= {"max_windows": config.max_windows} if config.window else {}
+        logger.info("Data  %s", describe(self.data_report | reading))
+        if data.weights and not self.context.arguments.class_weights:
+            rare = {name: weight for name, weight in zip(data.labels.names, data.weights, strict=True) if weight > 1}
             logger.info("Rare classes weigh more, unless you pass --class_weights none:  %s", describe(rare))
-
-    def conclude(self, trainer: "PackedTrainer", results: dict[str, float]) -> dict[str, float]:
-        """The reports are on the test data if there is any, and else on validation."""
-        from bert_hf.inference.reports import Scored
-
-        key = next((key for key in ("test", "eval") if key in self.rows), None)
-        if key is None:
-            return {}
-        evaluated_at = [entry["step"] for entry in trainer.state.log_history if "eval_loss" in entry]
-        logits = self._eval_logits
-        if key == "test" or logits is None or evaluated_at[-1] != trainer.final_step:
-            logits = trainer.predict(self.rows[key]).predictions
-        self._scored = Scored(self.model, self.data.splits[key], logits)
-        found = self._scored.metrics(self.data.training.labels, "test_") if key == "test" else {}
-        return found | ({"learned_nothing": True} if self._scored.is_no_better_than_guessing() else {})
+        if "eval" not in self.rows:
+            logger.info(NOTHING_HELD_OUT)
 
     def write_reports(self, folder: Path) -> None:
-        if self._scored:
-            self._scored.explain(folder)
+        if self.assessment.scored:
+            self.assessment.scored.explain(folder)
 
     def card_text(self) -> CardText:
         config = self.model.config
@@ -147,3 +225,9 @@ class Classification(Task):
             example = '{"text": "The first text.", "text_pair": "The second text."}'
         labels = [] if config.problem_type == REGRESSION else self.data.labels.names
         return CardText("Text classifier", "text-classification", example, labels)
+
+    def closing_lines(self, results: dict[str, float]) -> list[str]:
+        return summary.closing_lines(results)
+
+    def remarks(self, results: dict[str, float]) -> list[str]:
+        return super().remarks(results) or summary.remarks(results)

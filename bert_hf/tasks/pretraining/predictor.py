@@ -21,7 +21,7 @@ from bert_hf.data.segments import Segments
 from bert_hf.data.tokenizer import text_backend
 from bert_hf.errors import InputError
 from bert_hf.files.reading import Source, read_corpus
-from bert_hf.inference.predictor import Columns, Predictor
+from bert_hf.inference.predictor import AnswerOptions, Columns, Predictor
 from bert_hf.inference.runner import Runner
 from bert_hf.model import BertHFForMaskedLM
 from bert_hf.training.evaluation import evaluate
@@ -64,8 +64,9 @@ class MaskFiller(Predictor):
             TokenizedRows.of(pa.table({"input_ids": windows, "labels": labels})) if windows else None, counts
         )
 
-    def answer(self, tokenized: _MaskedTexts) -> Columns:
+    def answer(self, tokenized: _MaskedTexts, options: AnswerOptions) -> Columns:
         """For each text, its mask's likeliest token; a list if it has several masks, and None if it has none."""
+        options.refuse_any("a pretrained model")
 
         def likeliest(batch: dict[str, Tensor]) -> Tensor:
             [states] = self.model.encoder.read_packed(batch, batch["target_positions"][: len(batch["starts"])])

@@ -15,7 +15,7 @@ from bert_hf.errors import InputError, describe
 from bert_hf.hub.card import MASK_FILLING, CardText
 from bert_hf.model import BertHFForPreTraining
 from bert_hf.tasks import defaults
-from bert_hf.tasks.base import Context, Plan, Task
+from bert_hf.tasks.base import NOTHING_HELD_OUT, Context, Plan, Task
 from bert_hf.tasks.configs import OVERRIDABLE, overrides, tokenizer_for_encoder
 from bert_hf.tasks.pretraining.data import PretrainingData, Texts
 from bert_hf.tasks.pretraining.initialization import COUNTED_TOKENS, initialize_from_text
@@ -55,7 +55,7 @@ class Pretraining(Task):
         contents = {"corpus": self.texts.training.fingerprint, "validation data": self.texts.validation.fingerprint}
         return contents | {f"config.{name}": value for name, value in asked.items()}
 
-    def plan(self, context: Context) -> tuple[None, Plan]:
+    def plan(self, context: Context) -> list[Plan]:
         arguments, in_turn, texts = context.arguments, context.processes.in_turn, self.texts
         in_turn(lambda: texts.split(arguments.validation_split_percentage, context.data_seed, context.choices))
         self.model, self.tokenizer = self._model_and_tokenizer(context)
@@ -74,7 +74,7 @@ class Pretraining(Task):
         training = usual | self._usual_length(context) | context.training
         is_rotary = self.model.config.position_embedding_type == "rotary"
         from_text = (arguments.initialization or ("text" if is_rotary else "random")) == "text" and not continues
-        return None, Plan(
+        plan = Plan(
             model=self.model,
             collator=data.collator,
             objective=objective,
@@ -86,7 +86,9 @@ class Pretraining(Task):
             muon=muon,
             minutes=arguments.max_minutes,
             initialize=self._initialize_from_text if from_text else None,
+            conclude=self._conclude,
         )
+        return [plan]
 
     def _model_and_tokenizer(self, context: Context) -> tuple[BertHFForPreTraining, Any]:
         if checkpoint := context.checkpoint:
@@ -133,12 +135,14 @@ class Pretraining(Task):
         }
         logger.info("Data  %s", describe(self.data_report))
         logger.info("Model  %s", describe(shape | {"vocabulary": config.vocab_size}))
+        if not len(self.data.validation):
+            logger.info(NOTHING_HELD_OUT)
 
-    def conclude(self, trainer: "PackedTrainer", results: dict[str, float]) -> dict[str, float]:
+    def _conclude(self, trainer: "PackedTrainer", results: dict[str, float]) -> dict[str, float]:
         if not results["train_loss"]:
             raise InputError("No token was masked in the whole run, so there was nothing to predict. Give more text.")
         is_no_better = results.get("eval_mlm_loss", 0) >= results.get("eval_unigram_loss", np.inf)
-        return {"learned_nothing": True} if is_no_better else {}
+        return results | {"learned_nothing": True} if is_no_better else results
 
     @torch.no_grad()
     def write_reports(self, folder: Path) -> None:
@@ -160,3 +164,15 @@ class Pretraining(Task):
 
     def card_text(self) -> CardText:
         return MASK_FILLING
+
+    def closing_lines(self, results: dict[str, float]) -> list[str]:
+        lines = [f"Trained on {results['train_tokens']:,} tokens in {results['train_runtime'] / 60:.1f} minutes."]
+        if "eval_mlm_loss" in results:
+            loss, baseline, accuracy = (
+                results[f"eval_{name}"] for name in ("mlm_loss", "unigram_loss", "mlm_accuracy")
+            )
+            lines.append(f"On held-out text, {accuracy:.1%} of the masked tokens are right.")
+            lines.append(f"The loss is {loss:.2f}; word frequencies alone score {baseline:.2f}.")
+        if "eval_nsp_accuracy" in results:
+            lines.append(f"Next-sentence prediction is right for {results['eval_nsp_accuracy']:.1%} of the pairs.")
+        return lines

@@ -18,25 +18,35 @@ class LabelLoss(Objective):
         class_weights: A weight for each class, or for each label's positive rows.
         label_smoothing: As `label_smoothing_factor`.
         function: Trainer's `compute_loss_func`, in place of all that.
+        as_margins: The weights are not multiplied into the loss. Their logarithms are taken off the logits, so a class
+            must win by that margin. This aims at the same answers, and still acts once every training row is right.
     """
 
     names = ("loss",)
     class_weights: Tensor | None
 
     def __init__(
-        self, class_weights: Sequence[float] = (), label_smoothing: float = 0.0, function: Callable | None = None
+        self,
+        class_weights: Sequence[float] = (),
+        label_smoothing: float = 0.0,
+        function: Callable | None = None,
+        as_margins: bool = False,
     ) -> None:
         super().__init__()
         weights = torch.tensor(class_weights, dtype=torch.float32) if len(class_weights) else None
         self.register_buffer("class_weights", weights, persistent=False)
-        self.label_smoothing, self.function = label_smoothing, function
+        self.label_smoothing, self.function, self.as_margins = label_smoothing, function, as_margins
 
     def counts(self, batch: dict[str, np.ndarray]) -> dict[str, float]:
         return {"loss": len(batch.get("labels", ()))}
 
     def forward(self, model: Any, batch: Batch) -> dict[str, Tensor]:
-        logits = model.classify_packed(batch)
-        return {"loss": self._sum(model, logits, batch["labels"], self.class_weights, self.label_smoothing)}
+        return {"loss": self.training_loss(model, model.classify_packed(batch), batch["labels"])}
+
+    def training_loss(self, model: Any, logits: Tensor, labels: Tensor) -> Tensor:
+        if self.as_margins and self.class_weights is not None:
+            return self._sum(model, logits - self.class_weights.log(), labels, None, self.label_smoothing)
+        return self._sum(model, logits, labels, self.class_weights, self.label_smoothing)
 
     def evaluate(self, model: Any, batch: Batch, with_predictions: bool) -> tuple[dict[str, Tensor], Batch]:
         logits = model.classify_packed(batch)
