@@ -97,7 +97,7 @@ def test_windows_are_the_default_for_long_texts_and_serve_everywhere(tmp_path, e
 
 def test_an_encoder_with_learned_positions_reads_texts_that_are_longer_than_it(tmp_path, corpus, documents):
     pretrain_tiny(corpus, tmp_path / "encoder", config_overrides=f"{TINY},position_embedding_type=learned")
-    assert classify_tiny(tmp_path / "encoder", documents[0], tmp_path / "out")["eval_accuracy"] == 1
+    assert classify_tiny(tmp_path / "encoder", documents[0], tmp_path / "out", learning_rate=0.0)["eval_accuracy"] == 1
 
 
 def test_flags_that_windows_cannot_honour_are_refused(tmp_path, encoder, documents):
