@@ -158,7 +158,7 @@ class ClassifyArguments(LabelArguments, RunArguments):
     pooling: Literal["last4_mean", "last4", "cls", "mean"] | None = flag("What the head reads (default: last4_mean).")
     fit_head: bool | None = flag("First fit the head on the frozen encoder (default: true, but not for pairs).")
     calibrate: bool | None = flag("Fit the scores, and the multi-label threshold, on held-out rows (default: true).")
-    class_weights: str | None = flag("'balanced', 'none', or as in spam=5,ham=1. By default rare ones weigh more.")
+    class_weights: str | None = flag("'balanced', 'none', or as in spam=5,ham=1. By default rare ones gain.")
     freeze_encoder: bool | None = flag("Train the head alone.")
     adapt_epochs: float | None = flag("First continue MLM on the training texts for this many epochs.")
 

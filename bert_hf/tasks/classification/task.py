@@ -210,7 +210,9 @@ class Classification(Task):
         logger.info("Data  %s", describe(self.data_report | reading))
         if data.weights and not self.context.arguments.class_weights:
             rare = {name: weight for name, weight in zip(data.labels.names, data.weights, strict=True) if weight > 1}
-            logger.info("Rare classes weigh more, unless you pass --class_weights none:  %s", describe(rare))
+            logger.info(
+                "Rare classes are favoured by these factors, unless you pass --class_weights none:  %s", describe(rare)
+            )
         if "eval" not in self.rows:
             logger.info(NOTHING_HELD_OUT)
 
