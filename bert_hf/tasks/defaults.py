@@ -67,7 +67,9 @@ def pretraining_rate(config: BertHFConfig, muon: bool, continued: bool) -> float
 def fine_tuning_rate(config: BertHFConfig) -> float:
     if config.from_scratch:
         return min(4e-4 * 256 / config.hidden_size, 1e-3)
-    return min(3e-5 * (768 / config.hidden_size) ** 1.5 * (12 / config.num_hidden_layers) ** 0.5, 3e-4)
+    rate = 3e-5 * (768 / config.hidden_size) ** 1.5 * (12 / config.num_hidden_layers) ** 0.5
+    # Several labels a text are learned more slowly than one class.
+    return min(rate * (2 if config.problem_type == "multi_label_classification" else 1), 3e-4)
 
 
 def classifier_length(lengths: np.ndarray, config: BertHFConfig) -> int:

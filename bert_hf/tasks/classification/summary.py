@@ -47,5 +47,5 @@ def remarks(results: Mapping[str, float]) -> list[str]:
         return []
     return [
         f"TF-IDF with a linear model does better here ({_SHOWN[metric]} {theirs:.3f} against {ours:.3f}). "
-        "Try an encoder that knows this language or field, more pretraining, --unlabelled_file, or --truncation windows."
+        "Try an encoder that knows this language or field, more pretraining, or --unlabelled_file."
     ]
