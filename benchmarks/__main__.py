@@ -85,7 +85,7 @@ def main() -> None:
     add("--batch", type=int, default=256 if ON_GPU else 48, help="for `loss`: a stock run's batch")
     add("--sweep_steps", type=int, default=2000, help="for `loss`: the length of a run that tries a rate")
     add("--rates", nargs=3, default=["?"] * 3, help="of BERT, ModernBERT and Muon; ? tries three, - leaves it out")
-    add("--rows", nargs="+", default=list(quality.ROWS), choices=quality.ROWS, help="for `quality`")
+    add("--rows", nargs="+", default=quality.USUAL_ROWS, choices=quality.ROWS, help="for `quality`")
     add("--contenders", nargs="+", default=quality.USUAL_CONTENDERS, choices=quality.CONTENDERS, help="for `quality`")
     add("--seeds", type=int, help="for `quality`: at most this many for a row")
     options = parser.parse_args()

@@ -3,7 +3,7 @@
 import json
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,10 @@ class Row:
     seeds: int = 1
     most_test_rows: int | None = None
     setfit_steps: int = 250  # of 16 pairs. Its own default, every pair of rows, would take days
+    unlabelled: str | None = None  # by default the training file, whose other texts then serve without their labels
+    # With a corpus, the encoder is pretrained on it for that many minutes, and TF-IDF is the only peer.
+    corpus: tuple[str, ...] = ()
+    minutes: float = 0
 
 
 ROWS = {
@@ -47,7 +51,15 @@ ROWS = {
     "goemotions": Row("goemotions/train.jsonl*", "goemotions/dev.jsonl*", rows=2000),
     "chemprot": Row("chemprot/train.jsonl*", "chemprot/test.jsonl*"),
     "mrpc": Row("mrpc/train.tsv*", "mrpc/dev.tsv*"),
-    "imdb": Row("imdb/train.csv*", "imdb/test.csv*", rows=2000, most_test_rows=3000),
+    "imdb": Row("imdb/train.csv*", "imdb/test.csv*", rows=2000, most_test_rows=3000, setfit_steps=125),
+}
+USUAL_ROWS = list(ROWS)
+_IMDB = replace(ROWS["imdb"], unlabelled="imdb/unlabelled.txt*", corpus=("imdb/unlabelled.txt*",), minutes=6)
+_HAUSA = Row("hausa/train.tsv*", "hausa/test.tsv*", corpus=("hausa/news.txt*", "hausa/train.tsv*"), minutes=5)
+ROWS |= {
+    "scratch-imdb": replace(_IMDB, rows=4000),
+    "scratch-imdb-200": replace(_IMDB, rows=200),
+    "scratch-hausa": replace(_HAUSA, rows=1500),
 }
 
 
@@ -110,9 +122,22 @@ def _test_score(on_validation: np.ndarray, on_test: np.ndarray, validation: Part
     return _score(on_test, test.labels, best_cut(on_validation, validation.labels) if test.labels.ndim == 2 else None)
 
 
-def ours_self_trained(data: str, name: str, seed: int) -> dict[str, float]:
-    """The training file's other texts serve without their labels."""
-    return ours(data, name, seed, unlabelled_file=inputs.Paths(Path(data), Path()).find(ROWS[name].train))
+def pretrain(files: list[str], minutes: float, folder: str) -> dict[str, float]:
+    import bert_hf
+
+    return bert_hf.pretrain(files, output_dir=folder, max_minutes=minutes).metrics
+
+
+def _pretrained(paths: inputs.Paths, row: Row) -> str:
+    """The folder of the row's encoder. A run that has finished there is not repeated."""
+    files, name = [file for pattern in row.corpus for file in paths.find(pattern)], Path(row.train).parent.name
+    Job(paths.work, f"pretrain {name}", pretrain, files=files, minutes=row.minutes, folder=paths.work / name).result()
+    return str(paths.work / name)
+
+
+def ours_self_trained(data: str, name: str, seed: int, **flags: Any) -> dict[str, float]:
+    files = inputs.Paths(Path(data), Path()).find(ROWS[name].unlabelled or ROWS[name].train)
+    return ours(data, name, seed, unlabelled_file=files, **flags)
 
 
 def ours(data: str, name: str, seed: int, **flags: Any) -> dict[str, float]:
@@ -253,12 +278,16 @@ def run(paths: inputs.Paths, names: list[str], contenders: list[str], seeds: int
     for name in names:
         table = tables[f"Quality, {name}"] = {}
         for contender in contenders:
+            if ROWS[name].corpus and not contender.startswith(("bert-hf", "tfidf")):
+                continue
             runs = []
             for seed in range(min(seeds or ROWS[name].seeds, ROWS[name].seeds)):
                 key = f"{name} {contender} {seed}"
                 if contender.startswith("bert-hf") or "score" not in known.get(key, {}):
                     options = {"data": paths.data, "name": name, "seed": seed}
                     options |= {"rate": runs[0]["rate"]} if runs and "rate" in runs[0] else {}  # swept with one seed
+                    if ROWS[name].corpus and contender != "tfidf":
+                        options["model_name_or_path"] = _pretrained(paths, ROWS[name])
                     known[key] = Job(paths.work, key, CONTENDERS[contender], **options).result()
                     cache.write_text(json.dumps(known, indent=1))
                 runs.append(known[key])

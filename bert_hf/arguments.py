@@ -127,15 +127,17 @@ class RunArguments(TrainingDataArguments):
 class PretrainArguments(RunArguments):
     """Train a tokenizer and pretrain an encoder. Recipes: modern (default), bert, cornell, roberta."""
 
+    streaming: bool | None = flag("Download only as much of --dataset_name as the run can use.")
     model_size: Literal["tiny", "small", "base", "large"] | None = flag("4x256, 8x512, 12x768 or 24x1024.")
     config_overrides: str | None = flag("Changes to the model's config, as in num_hidden_layers=6,pre_norm=false.")
     initialization: Literal["text", "random"] | None = flag("Start from the text's statistics (modern), or noise.")
     objective: Literal["mlm", "mlm+nsp"] | None = flag("Masked tokens alone, or next-sentence prediction too.")
+    sample_losses: bool | None = flag("Also train each sample's mean state (default: with the text start, no NSP).")
     long_pairs: Literal["split", "truncate"] | None = flag("For NSP: split long lines (default), or cut the pairs.")
     join_lines: bool | None = flag("Without NSP, fill each sample with the lines of a document (modern does).")
     tokenizer_name: str | None = flag("An existing tokenizer, in place of training one.")
     tokenizer_type: Literal["lossless", "wordpiece", "bpe"] | None = flag("The default, BERT's or RoBERTa's kind.")
-    vocab_size: int | None = flag("The most tokens in the vocabulary.")
+    vocab_size: int | None = flag("The most tokens in the vocabulary. A model that is continued gets a new one.")
     lowercase: bool | None = flag("Lower-case the text. Accents are always kept.")
     min_frequency: int | None = flag("How often two pieces must stand together to be merged.")
     limit_alphabet: int | None = flag("The most single characters in the vocabulary. Not for bpe.")

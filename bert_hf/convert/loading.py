@@ -62,7 +62,8 @@ def load_model(
         new_head: A classifier gets a fresh head, and a pretraining model gets the heads that the checkpoint lacks.
             Otherwise a missing head is an error.
         dtype: Of the weights.
-        **config_changes: Fields of `BertHFConfig`, such as `num_labels` or `pooling`.
+        **config_changes: Fields of `BertHFConfig`, such as `num_labels`. A lower `num_hidden_layers` keeps the first
+            layers.
 
     Example:
         >>> model = load_model(BertHFForSequenceClassification, "google-bert/bert-base-uncased", num_labels=3)
@@ -82,6 +83,10 @@ def load_model(
     config = checked_config(name, kept | config_changes)
 
     weights = _our_weights(name, saved["model_type"], source)
+    if config.num_hidden_layers < source.num_hidden_layers and source.backbone is None:
+        dropped = tuple(f"encoder.layers.{n}." for n in range(config.num_hidden_layers, source.num_hidden_layers))
+        weights = {key: tensor for key, tensor in weights.items() if not key.startswith(dropped)}
+        config.local_layers = config.local_layers and [n for n in config.local_layers if n < config.num_hidden_layers]
     if new_head:
         weights = {key: tensor for key, tensor in weights.items() if not key.startswith("classifier.")}
     if issubclass(model_class, BertHFModel):

@@ -12,11 +12,13 @@ from bert_hf.data.cache import cached_map, digest
 from bert_hf.data.collators import MaskingCollator, as_columns
 from bert_hf.data.masking import ordinary_tokens
 from bert_hf.data.pairs import draw_replies
-from bert_hf.data.ragged import Samples
+from bert_hf.data.ragged import Samples, positions_in
 from bert_hf.data.rows import TokenizedRows
 from bert_hf.data.segments import Segments, unmarked
 from bert_hf.data.splits import subset
 from bert_hf.model.truncation import fit_pair
+
+_SEGMENTS_A_DOCUMENT = 8
 
 
 class CorpusRows:
@@ -98,11 +100,18 @@ class CorpusRows:
         read = int(lengths[self.available].sum())
         return {"tokens_read": read, "tokens_kept": int(shown.sum()), "tokens_dropped": read - int(shown.sum())}
 
-    def running_text(self, most_tokens: int) -> np.ndarray:
-        """The token ids of a seeded choice of the rows, unmasked and end to end."""
+    def running_text(self, most_tokens: int) -> tuple[np.ndarray, np.ndarray]:
+        """The token ids of a seeded choice of the documents, unmasked and end to end; and each token's document.
+
+        A book counts as many documents, of `_SEGMENTS_A_DOCUMENT` segments each.
+        """
         tokens = self.segments.tokens
-        count = max(1, int(most_tokens / tokens.lengths[self.numbers].mean()))
-        return unmarked(tokens.take(subset(self.numbers, count, self.seed)))
+        _, sizes = np.unique(self.segments.documents[self.numbers], return_counts=True)
+        documents = (positions_in(sizes) % _SEGMENTS_A_DOCUMENT == 0).cumsum() - 1
+        count = max(1, int(most_tokens / tokens.lengths[self.numbers].sum() * (documents[-1] + 1)))
+        is_chosen = np.isin(documents, subset(np.arange(documents[-1] + 1), count, self.seed))
+        chosen, documents = self.numbers[is_chosen], np.unique(documents[is_chosen], return_inverse=True)[1]
+        return unmarked(tokens.take(chosen)), documents.repeat(tokens.lengths[chosen])
 
     def frequency_losses(self) -> np.ndarray:
         """[vocabulary]: the loss for each token of a model that knows only how often it occurs (add-one smoothed)."""

@@ -65,6 +65,7 @@ class BertHFConfig(PreTrainedConfig):
     backbone: dict | None = None
 
     next_sentence_head: bool = False
+    next_sentence_compares: bool = False  # that head reads how the two texts' mean states differ, and not [CLS]
     tie_word_embeddings: bool = True
     from_scratch: bool = False  # pretrained by bert-hf from random weights; such encoders fine-tune at higher rates
 

@@ -28,6 +28,7 @@ from .kernels import compute_dtype, dropout, free_dropout_masks
 from .layers import Block, Embeddings, MaskedTokenHead, NextSentenceHead, norm_for, rotations
 from .packed import packed_batch, positions_in_samples
 from .padding import first_states, text_starts
+from .pairs import packed_differences, padded_differences
 from .truncation import truncate
 from .windows import in_windows
 
@@ -215,16 +216,26 @@ class BertHFForMaskedLM(BertHFPreTrainedModel):
     def _read(
         self, input_ids: Tensor | None, attention_mask: Tensor | None, token_type_ids: Tensor | None, others: dict
     ) -> tuple[BaseModelOutput, Tensor]:
-        """The encoder's output, and each sample's first state. Of a packed batch, only the targets have a state."""
-        batch = packed_batch(self.config, input_ids, token_type_ids, others)
+        """The encoder's output, and what an NSP head reads. Of a packed batch, only the targets have a state."""
+        batch, separator = packed_batch(self.config, input_ids, token_type_ids, others), self.config.sep_token_id
+        compares = self.config.next_sentence_compares and getattr(self, "nsp", None) is not None
         if batch is None:
             encoded = self.encoder(input_ids, attention_mask, token_type_ids, return_dict=True, **others)
-            return encoded, first_states(encoded.last_hidden_state, attention_mask)
+            if not compares:
+                return encoded, first_states(encoded.last_hidden_state, attention_mask)
+            if input_ids is None:
+                raise ValueError("This NSP head finds the two texts by their separator. Pass input_ids as well.")
+            return encoded, padded_differences(encoded.last_hidden_state, input_ids, attention_mask, separator)
         if "target_positions" not in batch:
             raise ValueError("This packed batch has no masked tokens. Use MaskingCollator for a masked language model.")
-        [states] = self.encoder.read_packed(batch, torch.cat((batch["target_positions"], batch["starts"])))
-        at_targets, at_starts = states.split([len(batch["target_positions"]), len(batch["starts"])])
-        return BaseModelOutput(last_hidden_state=at_targets[None]), at_starts
+        targets = batch["target_positions"]
+        if compares:
+            [states] = self.encoder.read_packed(batch, None)
+            at_targets, of_pairs = states[targets], packed_differences(states, batch, separator)
+        else:
+            [states] = self.encoder.read_packed(batch, torch.cat((targets, batch["starts"])))
+            at_targets, of_pairs = states.split([len(targets), len(batch["starts"])])
+        return BaseModelOutput(last_hidden_state=at_targets[None]), of_pairs
 
     def _fill(self, states: Tensor, labels: Tensor | None) -> tuple[Tensor | None, Tensor]:
         logits = self.mlm(states)
@@ -277,9 +288,9 @@ class BertHFForPreTraining(BertHFForMaskedLM):
         next_sentence_label: Tensor | None = None,
         **kwargs: Any,
     ) -> BertHFForPreTrainingOutput:
-        encoded, firsts = self._read(input_ids, attention_mask, token_type_ids, kwargs)
+        encoded, of_pairs = self._read(input_ids, attention_mask, token_type_ids, kwargs)
         loss, logits = self._fill(encoded.last_hidden_state, labels)
-        nsp_logits = None if self.nsp is None else self.nsp(firsts)
+        nsp_logits = None if self.nsp is None else self.nsp(of_pairs)
         if next_sentence_label is not None:
             if nsp_logits is None:
                 raise ValueError("This model has no NSP head: load it with next_sentence_head=True.")

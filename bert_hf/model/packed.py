@@ -1,5 +1,6 @@
 """Packed batches, as they reach a model's `forward` from a collator."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -47,3 +48,18 @@ def positions_in_samples(sample_ids: Tensor) -> Tensor:
     columns = torch.arange(sample_ids.shape[1], device=sample_ids.device)
     starts = (columns * (sample_ids != sample_ids.roll(1, 1))).cummax(1).values
     return (columns - starts) * (sample_ids != 0)
+
+
+def token_owners(batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+    """Each [tokens], for the flattened batch: the index of a token's sample, and whether it is a token at all."""
+    starts, order = batch["starts"].sort()
+    places = torch.arange(batch["input_ids"].numel(), device=starts.device)
+    owners = order[torch.searchsorted(starts, places, right=True) - 1]
+    return owners, places < (batch["starts"] + batch["lengths"])[owners]
+
+
+def group_means(states: Tensor, groups: Tensor, counts: Tensor, count: int) -> Tensor:
+    """[count, hidden], in fp32. `groups` has each token's group, and `counts` whether it counts."""
+    weights = counts.float()[:, None]
+    sums = weights.new_zeros(count, states.shape[1]).index_add(0, groups, states * weights)
+    return sums / weights.new_zeros(count, 1).index_add(0, groups, weights).clamp(min=1)

@@ -35,6 +35,7 @@ def migrated(record: dict[str, Any], folder: Path, inputs: dict[str, Any]) -> di
     if "corpus" in settings:
         length = min(512, settings["config.max_position_embeddings"]) if settings["starting weights"] else 128
         choices = {"max_seq_length": length, "join_lines": False, "tokenizer_type": "wordpiece"} | choices
+        choices["sample_losses"] = False
     else:
         choices = {"class_weights": "none", "fit_head": False, "calibrate": False, "has a trial": False} | choices
 

@@ -40,10 +40,13 @@ def model_size(text_bytes: int, device: torch.device) -> str:
     return "small" if text_bytes < 2e9 else "base"
 
 
+def pretraining_tokens(config: BertHFConfig, device: torch.device) -> float:
+    """About 20 tokens a weight on a GPU, and a quarter of an hour's worth on a CPU."""
+    return 20e6 if device.type == "cpu" else 20 * flops_per_token(config, 1.0) / 6
+
+
 def pretraining_epochs(config: BertHFConfig, corpus_tokens: int, device: torch.device) -> float:
-    """About 20 tokens a weight on a GPU, and a quarter of an hour's worth on a CPU; from 1 to 40 passes."""
-    wanted = 20e6 if device.type == "cpu" else 20 * flops_per_token(config, 1.0) / 6
-    return float(np.clip(round(wanted / corpus_tokens), 1, 40))
+    return float(np.clip(round(pretraining_tokens(config, device) / corpus_tokens), 1, 40))
 
 
 def pretraining_batch(run_tokens: float, mean_length: float) -> int:

@@ -56,4 +56,4 @@ def objective_for(model: Any, data: Batches, label_smoothing: float, loss_functi
         return MaskedTokenLoss(label_smoothing)
     if getattr(model, "nsp", None) is None:
         raise InputError("This model has no NSP head. Use AutoModelForPreTraining, with next_sentence_head=True.")
-    return Joint(MaskedTokenLoss(label_smoothing), NextSentenceLoss())
+    return Joint(MaskedTokenLoss(label_smoothing), NextSentenceLoss(model.config.next_sentence_compares))

@@ -4,7 +4,14 @@ import pytest
 import torch
 from transformers import AutoModelForMaskedLM, AutoTokenizer, pipeline
 
+import bert_hf
+from bert_hf.arguments import ExportArguments
+from bert_hf.commands.export import export
+from bert_hf.convert.loading import load_model
 from bert_hf.errors import InputError
+from bert_hf.model import BertHFForPreTraining
+from tests.hub.models import stock
+from tests.hub.models import tokenizer as stock_tokenizer
 from tests.support import CASES, answers, classify_tiny, pretrain_tiny, weights, write_rows
 
 TOKENS = "encoder.embeddings.tokens.weight"
@@ -87,3 +94,20 @@ def test_a_users_special_token_is_one_token_everywhere(tmp_path, reviews):
     classify_tiny(tmp_path / "encoder", reviews, tmp_path / "classifier")
     for folder in ("encoder", "classifier"):
         assert AutoTokenizer.from_pretrained(tmp_path / folder).tokenize("<buyer> wrote") == ["<buyer>", " wrote"]
+
+
+@pytest.mark.parametrize("family", ["xlm-roberta", "modernbert"])
+def test_a_hub_model_is_cut_down_to_its_first_layers_and_a_vocabulary_of_your_own(tmp_path, corpus, family):
+    source = stock(AutoModelForMaskedLM, family, num_hidden_layers=4)
+    source.save_pretrained(tmp_path / "stock")
+    stock_tokenizer(source.config.pad_token_id).save_pretrained(tmp_path / "stock")
+    options = {"vocab_size": 330, "config_overrides": "num_hidden_layers=2", "learning_rate": 0.0}
+    pretrain_tiny(corpus, tmp_path / "small", model_name_or_path=str(tmp_path / "stock"), **options)
+    small, whole = bert_hf.load(tmp_path / "small"), load_model(BertHFForPreTraining, tmp_path / "stock")
+    assert len(small.model.encoder.layers) == 2 and small.model.config.vocab_size == len(small.tokenizer) <= 330
+    assert small.model.encoder.layers[1].qkv.weight.equal(whole.encoder.layers[1].qkv.weight)
+    [word] = small.tokenizer.encode("film", add_special_tokens=False)
+    pieces = stock_tokenizer(source.config.pad_token_id).encode("film", add_special_tokens=False)
+    found, earlier = (model.get_input_embeddings().weight for model in (small.model, whole))
+    torch.testing.assert_close(found[word], earlier[pieces].mean(0))
+    export(ExportArguments(model_name_or_path=str(tmp_path / "small"), output_dir=str(tmp_path / "export")))

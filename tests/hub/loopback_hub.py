@@ -1,4 +1,4 @@
-"""As much of the Hub's HTTP interface as the real client needs to push a model and to load it."""
+"""As much of the Hub's HTTP interface as the real client needs to push a model, load it, and stream a data set."""
 
 import base64
 import hashlib
@@ -46,6 +46,7 @@ class LoopbackHub(ThreadingHTTPServer):
         self.repos: dict[str, Repo] = {}
         self.large_files: dict[str, bytes] = {}
         self.fail_commits = False
+        self.downloaded: set[str] = set()
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -79,7 +80,10 @@ class Handler(BaseHTTPRequestHandler):
             return 200, {"name": USER}
         if path == "/api/repos/create":
             return self.create_repo(json.loads(self.body))
-        parts = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+?)(?:\.git)?(?:/([^/]+)(?:/([^/]+)(?:/(.+))?)?)?", path)
+        parts = re.fullmatch(
+            r"(?:/api/models|/api/datasets|/datasets)?/([^/]+/[^/]+?)(?:\.git)?(?:/([^/]+)(?:/([^/]+)(?:/(.+))?)?)?",
+            path,
+        )
         if not parts or parts[1] not in hub.repos:
             return 404, {}, ("X-Error-Code", "RepoNotFound")
         self.repo_id, action, revision, name = (part and unquote(part) for part in parts.groups())
@@ -129,7 +133,12 @@ class Handler(BaseHTTPRequestHandler):
         commit = ("X-Repo-Commit", commit_id(files))
         if name not in files:
             return 404, {}, commit, ("X-Error-Code", "EntryNotFound")
-        return 200, files[name], commit, ("ETag", f'"{blob_id(files[name])}"')
+        content, tag = files[name], ("ETag", f'"{blob_id(files[name])}"')
+        if self.command == "GET":
+            self.server.downloaded.add(name)
+        if span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
+            return 206, content[int(span[1]) : int(span[2] or len(content)) + 1], commit, tag
+        return 200, content, commit, tag
 
     def preupload(self, files, _):
         names = [file["path"] for file in json.loads(self.body)["files"]]

@@ -6,6 +6,7 @@ from bert_hf.files.reading.corpus import Corpus, read_corpus
 from bert_hf.files.reading.examples import Examples, read_examples
 from bert_hf.files.reading.in_memory import InMemory
 from bert_hf.files.reading.source import Source
+from bert_hf.files.reading.streaming import stream_corpus
 from bert_hf.files.reading.tables import Table, open_table
 from bert_hf.files.reading.texts import read_texts
 
@@ -22,4 +23,5 @@ __all__ = [
     "read_corpus",
     "read_examples",
     "read_texts",
+    "stream_corpus",
 ]

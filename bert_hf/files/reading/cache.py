@@ -76,6 +76,8 @@ def _key(source: Source, options: list[Any]) -> str:
         if isinstance(origin, Path) and origin.is_file():
             with reporting_read_errors(origin):
                 contents.append([format_suffix(origin), file_hash(origin)])
+        elif source.streaming:  # by its name, so that a resume finds the same rows even if the Hub's have changed
+            contents.append(str(source))
         elif source.in_memory:
             contents.append(_rows_hash(loaded_shard(str(source), source.dataset(origin))))
         else:

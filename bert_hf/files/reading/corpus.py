@@ -16,7 +16,7 @@ from bert_hf.files.reading.columns import find_text_columns
 from bert_hf.files.reading.cornell import SEPARATOR, cornell_rows
 from bert_hf.files.reading.files import first_line, line_blocks, read_lines
 from bert_hf.files.reading.finding import CORNELL_FILES, cornell_copies
-from bert_hf.files.reading.shard import column_batches
+from bert_hf.files.reading.shard import Shard, column_batches
 from bert_hf.files.reading.source import Source
 from bert_hf.files.reading.tables import Table, is_plain_text, open_shard
 
@@ -75,7 +75,12 @@ class CorpusReader:
 
     def _cell_rows(self, origin: Path | Source) -> Iterator[tuple[str, bool, bool]]:
         shard = open_shard(self.source, origin, self.names)
-        [column] = find_text_columns(Table([shard]), self.names, count=1)
+        return self._rows_of(shard, self._text_column(shard))
+
+    def _text_column(self, shard: Shard) -> str:
+        return find_text_columns(Table([shard]), self.names, count=1)[0]
+
+    def _rows_of(self, shard: Shard, column: str) -> Iterator[tuple[str, bool, bool]]:
         position = shard.columns.index(column)
         for _, cells in shard.data_rows(self.skipped):
             if text := cell_text(cells[position]):

@@ -30,6 +30,7 @@ class Source:
     split_is_named: bool = False  # the user chose `split`, so no other will do
     output_dir: str | None = None  # not data, even where it stands in a data folder
     in_memory: InMemory | None = None
+    streaming: bool = False  # the Hub data set is not downloaded, and only `stream_corpus` can read it
 
     def __post_init__(self) -> None:
         if sum(map(bool, (self.files, self.dataset_name, self.in_memory))) != 1:
@@ -123,7 +124,8 @@ class Source:
         import datasets
 
         try:
-            return datasets.load_dataset(self.dataset_name, self.dataset_config_name)
+            options = {"streaming": True} if self.streaming else {}
+            return datasets.load_dataset(self.dataset_name, self.dataset_config_name, **options)
         except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
             raise InputError(
                 f"The data set {self.dataset_name} cannot be loaded: {error}\n"

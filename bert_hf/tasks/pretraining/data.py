@@ -1,5 +1,6 @@
 """From pretraining's flags to its samples. The split comes first, before anything learns from the text."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -14,20 +15,32 @@ from bert_hf.data.segments import Segments
 from bert_hf.data.splits import hold_out_documents, text_ids
 from bert_hf.data.tokenizer import pair_separators, text_backend
 from bert_hf.errors import InputError
-from bert_hf.files.reading import Corpus, read_corpus
+from bert_hf.files.reading import Corpus, read_corpus, stream_corpus
 from bert_hf.tasks.choices import Choices
+
+_STREAMED_VALIDATION_CHARACTERS = 2_000_000
 
 
 class Texts:
     """The training and validation corpora, which may be one. `split` gives each side a mask of its rows."""
 
-    def __init__(self, arguments: PretrainArguments) -> None:
+    def __init__(self, arguments: PretrainArguments, streamed_characters: int = 0, seed: int = 0) -> None:
         column, *others = arguments.text_column_names or (None,)
         if others:
             raise InputError("Pretraining reads one column: give one name to --text_column_names.")
-        self.source, validation = arguments.training_source(), arguments.held_out_source("validation")
-        self.training = read_corpus(self.source, column)
-        self.validation = self.training if validation is None else read_corpus(validation, column)
+        self.source = replace(arguments.training_source(), streaming=bool(arguments.streaming))
+        if arguments.streaming:
+            self.training = stream_corpus(self.source, column, streamed_characters, seed)
+        else:
+            self.training = read_corpus(self.source, column)
+        if arguments.streaming and not arguments.validation_file:  # the data set's own validation split may be huge too
+            self.validation = self.training
+            if name := arguments.validation_split_name:
+                split = self.source.at_split("validation", name)
+                self.validation = stream_corpus(split, column, _STREAMED_VALIDATION_CHARACTERS, seed=0)
+        else:
+            validation = arguments.held_out_source("validation")
+            self.validation = self.training if validation is None else read_corpus(validation, column)
         self.size = self.training.dataset.data.column("text").nbytes
         self.report: dict[str, float] = {}
 

@@ -17,18 +17,27 @@ _OFFSETS = (-1, 1, -2, 2)
 _MOST_WORDS, _MOST_CONTEXTS = 32768, 512  # the commonest tokens that get a vector, and that count as neighbours
 _LOGIT_SPREAD = 0.8  # of the untrained decoder, which sets the size of the embeddings
 _NOISE = 0.5  # beside a word vector of size 1; it tells apart tokens that have the same neighbours
+_TOPIC_WEIGHT = 0.7  # beside a word vector of size 1
 _COMMON = 0.5  # a part that all embeddings share. With no biases, nothing else lets a head ignore what a token is
 _PEAK_SCORE = 8.0
 _SLOWEST_TURN = 0.12  # radians a position; slower rotations cannot tell neighbours apart
 
 
 @torch.no_grad()
-def initialize_from_text(model: BertHFForPreTraining, tokens: np.ndarray, frequency_losses: np.ndarray) -> None:
-    """`tokens` is running training text, flat; `frequency_losses` has -log of each token's frequency."""
+def initialize_from_text(
+    model: BertHFForPreTraining, tokens: np.ndarray, frequency_losses: np.ndarray, topics: Tensor | None = None
+) -> None:
+    """`tokens` is running training text, flat; `frequency_losses` has -log of each token's frequency.
+
+    `topics`, [vocabulary, any], also makes tokens alike that stand in the same documents.
+    """
     table, decoder = model.encoder.embeddings.tokens.weight, model.mlm.decoder
     vocabulary, width = table.shape
     common = torch.tensor([1.0, -1.0]).repeat(width // 2)  # of mean 0, so that the norms pass it on
     embeddings = word_vectors(tokens, vocabulary, width) + _NOISE * torch.randn(vocabulary, width)
+    if topics is not None:
+        spread = torch.randn(topics.shape[1], width)
+        embeddings += _TOPIC_WEIGHT * functional.normalize(topics, eps=1e-6) @ spread
     embeddings -= (embeddings @ common / width)[:, None] * common
     embeddings = functional.normalize(embeddings) + _COMMON * common / width**0.5
     for weight in (table, decoder.weight):

@@ -15,7 +15,7 @@ from bert_hf.tasks.pretraining.data import Texts
 
 
 def choose_tokenizer(arguments: PretrainArguments, texts: Texts, size: str, seed: int) -> PreTrainedTokenizerBase:
-    if existing := arguments.tokenizer_name or arguments.model_name_or_path:
+    if existing := arguments.tokenizer_name or (None if arguments.vocab_size else arguments.model_name_or_path):
         return with_missing_characters(load_tokenizer(existing, arguments.trust_remote_code), texts.sample)
     settings = TokenizerSettings(
         kind=arguments.tokenizer_type or "lossless",
@@ -54,4 +54,5 @@ def starting_model(
         "from_scratch": True,
     }
     config = checked_config("--config_overrides", fields)
+    config.next_sentence_compares = pairs and config.pre_norm  # BERT's layout keeps BERT's head, and exports with it
     return BertHFForPreTraining(config), checked_length(length, config)

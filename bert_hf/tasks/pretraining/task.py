@@ -1,6 +1,7 @@
 """Pretraining as a task."""
 
 import logging
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,11 +10,11 @@ import torch
 from transformers import set_seed
 
 from bert_hf.arguments import PretrainArguments
-from bert_hf.convert.loading import load_model, load_tokenizer
+from bert_hf.convert.loading import load_config, load_model, load_tokenizer
 from bert_hf.devices import rough_flops
 from bert_hf.errors import InputError, describe
 from bert_hf.hub.card import MASK_FILLING, CardText
-from bert_hf.model import BertHFForPreTraining
+from bert_hf.model import BertHFConfig, BertHFForPreTraining
 from bert_hf.tasks import defaults
 from bert_hf.tasks.base import NOTHING_HELD_OUT, Context, Plan, Task
 from bert_hf.tasks.configs import OVERRIDABLE, overrides, tokenizer_for_encoder
@@ -21,13 +22,17 @@ from bert_hf.tasks.pretraining.data import PretrainingData, Texts
 from bert_hf.tasks.pretraining.initialization import COUNTED_TOKENS, initialize_from_text
 from bert_hf.tasks.pretraining.predictor import MaskFiller
 from bert_hf.tasks.pretraining.start import choose_tokenizer, starting_model
+from bert_hf.tasks.pretraining.topics import TOPICS, topic_vectors
 from bert_hf.training.fast.costs import flops_per_token
-from bert_hf.training.objectives import Joint, MaskedTokenLoss, NextSentenceLoss
+from bert_hf.training.objectives import Joint, MaskedTokenLoss, NextSentenceLoss, WholeSampleLoss
 
 if TYPE_CHECKING:
     from bert_hf.training.trainer import PackedTrainer
 
 logger = logging.getLogger(__name__)
+
+_CHARACTERS_A_TOKEN = 6  # prose has four or five; the rest covers a run that is faster than was thought
+_STREAM_COUNTS_AS_BYTES = 10**9  # for the choice of the model's size
 
 
 class Pretraining(Task):
@@ -38,6 +43,8 @@ class Pretraining(Task):
     def check(self, arguments: PretrainArguments) -> None:
         of_a_new_tokenizer = ["tokenizer_type", "vocab_size", "lowercase", "min_frequency", "limit_alphabet"]
         of_a_new_model = [*of_a_new_tokenizer, "model_size", "initialization"]
+        if arguments.vocab_size:  # which gives a continued model a new tokenizer
+            of_a_new_model = ["model_size", "initialization"]
         settled_by = {"tokenizer_name": of_a_new_tokenizer, "model_name_or_path": of_a_new_model}
         for source, names in settled_by.items():
             for name in names:
@@ -45,17 +52,50 @@ class Pretraining(Task):
                     raise InputError(f"--{name} is settled by --{source}. Leave one of them out.")
         if arguments.join_lines and arguments.objective == "mlm+nsp":
             raise InputError("NSP pairs the lines of a document, so it cannot join them. Leave out --join_lines.")
+        if arguments.streaming and not arguments.dataset_name:
+            raise InputError("--streaming reads a Hub data set. Name it with --dataset_name.")
 
     def read(self, arguments: PretrainArguments) -> dict[str, Any]:
-        self.texts = Texts(arguments)
+        if arguments.streaming:  # how much is read is one of the run's choices
+            contents: dict[str, Any] = {"stream": str(arguments.training_source())}
+        else:
+            self.texts = Texts(arguments)
+            contents = self._fingerprints()
         asked = overrides(arguments.config_overrides)
         if arguments.model_size:
             layers, width, _ = defaults.SIZES[arguments.model_size]
             asked = {"num_hidden_layers": layers, "hidden_size": width} | asked
-        contents = {"corpus": self.texts.training.fingerprint, "validation data": self.texts.validation.fingerprint}
         return contents | {f"config.{name}": value for name, value in asked.items()}
 
+    def _fingerprints(self) -> dict[str, str]:
+        return {"corpus": self.texts.training.fingerprint, "validation data": self.texts.validation.fingerprint}
+
+    def _stream(self, context: Context) -> None:
+        """Reads what the run can use, judged before there is a tokenizer or a model."""
+        arguments, device = context.arguments, context.processes.device
+        if arguments.model_name_or_path:
+            config = load_config(arguments.model_name_or_path)
+        else:
+            size = arguments.model_size or defaults.model_size(_STREAM_COUNTS_AS_BYTES, device)
+            config = BertHFConfig(**defaults.shape(context.choose_for_device("model_size", size), {}))  # type: ignore[arg-type]
+        length, training = arguments.max_seq_length or (512 if arguments.model_name_or_path else 128), context.training
+        tokens = self._tokens_within_limits(context, config, training)
+        if training.get("max_steps", -1) > 0 and (batch := training.get("per_device_train_batch_size")):
+            batch *= (training.get("gradient_accumulation_steps") or 1) * context.processes.count
+            tokens = training["max_steps"] * batch * length
+        tokens = min(tokens, length * (arguments.max_train_samples or np.inf))
+        tokens = defaults.pretraining_tokens(config, device) if np.isinf(tokens) else tokens
+        characters = context.choose_for_device("streamed characters", int(_CHARACTERS_A_TOKEN * tokens))
+        self.texts = context.processes.in_turn(lambda: Texts(arguments, characters, context.data_seed))
+        if context.choices.keep("streamed text", self._fingerprints()) != self._fingerprints():
+            raise InputError(
+                f"{arguments.dataset_name} has changed since this run began, and what was read of it is no longer in "
+                "the cache. Start again in another --output_dir, with the last checkpoint as --model_name_or_path."
+            )
+
     def plan(self, context: Context) -> list[Plan]:
+        if context.arguments.streaming:
+            self._stream(context)
         arguments, in_turn, texts = context.arguments, context.processes.in_turn, self.texts
         in_turn(lambda: texts.split(arguments.validation_split_percentage, context.data_seed, context.choices))
         self.model, self.tokenizer = self._model_and_tokenizer(context)
@@ -63,21 +103,25 @@ class Pretraining(Task):
         self.data = data = in_turn(lambda: PretrainingData(arguments, texts, self.tokenizer, length, context.data_seed))
         self.data_report = data.report
 
-        objective: Any = MaskedTokenLoss(context.training.get("label_smoothing_factor", 0), data.frequency_losses)
+        config, continues = self.model.config, bool(arguments.model_name_or_path)
+        is_rotary = config.position_embedding_type == "rotary"
+        from_text = (arguments.initialization or ("text" if is_rotary else "random")) == "text" and not continues
+        parts: list[Any] = [MaskedTokenLoss(context.training.get("label_smoothing_factor", 0), data.frequency_losses)]
         metric_names = ["loss", "mlm_loss", "mlm_accuracy", "perplexity"]
         if data.collator.next_sentence:
-            objective = Joint(objective, NextSentenceLoss())
+            parts.append(NextSentenceLoss(config.next_sentence_compares))
             metric_names += ["nsp_loss", "nsp_accuracy"]
-        continues = bool(arguments.model_name_or_path)
+        self.sample_loss = None
+        if context.choices.keep("sample_losses", from_text and not data.collator.next_sentence):
+            self.sample_loss = WholeSampleLoss(torch.zeros(config.vocab_size, TOPICS), config.hidden_size)
+            parts.append(self.sample_loss)
         muon = not continues and "optim" not in context.training if arguments.muon is None else arguments.muon
         usual = {"learning_rate": defaults.pretraining_rate(self.model.config, muon, continues), **defaults.PRETRAINING}
         training = usual | self._usual_length(context) | context.training
-        is_rotary = self.model.config.position_embedding_type == "rotary"
-        from_text = (arguments.initialization or ("text" if is_rotary else "random")) == "text" and not continues
         plan = Plan(
             model=self.model,
             collator=data.collator,
-            objective=objective,
+            objective=Joint(*parts) if parts[1:] else parts[0],
             train_rows=data.training,
             eval_rows=data.validation if len(data.validation) else None,
             metric_names=metric_names,
@@ -85,7 +129,7 @@ class Pretraining(Task):
             usual_batch=self._usual_batch(context, training),
             muon=muon,
             minutes=arguments.max_minutes,
-            initialize=self._initialize_from_text if from_text else None,
+            initialize=partial(self._initialize, from_text) if from_text or self.sample_loss else None,
             conclude=self._conclude,
         )
         return [plan]
@@ -113,18 +157,31 @@ class Pretraining(Task):
 
     def _usual_batch(self, context: Context, training: dict[str, Any]) -> int:
         """It follows the run's tokens, by whichever limit ends the run first."""
-        lengths, processes = self.data.training.lengths, context.processes
-        tokens = training.get("num_train_epochs", np.inf) * lengths.sum()
+        lengths = self.data.training.lengths
+        tokens = self._tokens_within_limits(context, self.model.config, training, lengths.sum())
+        return context.processes.gather(defaults.pretraining_batch(tokens, lengths.mean()))[0]
+
+    @staticmethod
+    def _tokens_within_limits(
+        context: Context, config: BertHFConfig, training: dict[str, Any], corpus_tokens: float = np.inf
+    ) -> float:
+        processes, tokens = context.processes, training.get("num_train_epochs", np.inf) * corpus_tokens
         if training.get("max_steps", -1) > 0:
             tokens = defaults.tokens_in_steps(training["max_steps"])
         if minutes := context.arguments.max_minutes:
             flops = 60 * minutes * processes.count * rough_flops(processes.device, context.dtype)
-            tokens = min(tokens, flops / flops_per_token(self.model.config, self.data.collator.mlm_probability))
-        return processes.gather(defaults.pretraining_batch(tokens, lengths.mean()))[0]
+            tokens = min(tokens, flops / flops_per_token(config, context.arguments.mlm_probability or 0.15))
+        return tokens
 
-    def _initialize_from_text(self, _: Path) -> None:
+    @torch.no_grad()
+    def _initialize(self, from_text: bool, _: Path) -> None:
+        tokens, documents = self.data.corpus.running_text(COUNTED_TOKENS)
         with torch.random.fork_rng(devices=[]):
-            initialize_from_text(self.model, self.data.corpus.running_text(COUNTED_TOKENS), self.data.frequency_losses)
+            topics = None
+            if self.sample_loss:
+                topics = self.sample_loss.topics.copy_(topic_vectors(tokens, documents, self.model.config.vocab_size))
+            if from_text:
+                initialize_from_text(self.model, tokens, self.data.frequency_losses, topics)
 
     def announce(self) -> None:
         config = self.model.config

@@ -4,5 +4,14 @@ from bert_hf.training.objectives.base import Joint, Objective, StateObjective
 from bert_hf.training.objectives.labels import LabelLoss
 from bert_hf.training.objectives.masked_tokens import MaskedTokenLoss
 from bert_hf.training.objectives.next_sentence import NextSentenceLoss
+from bert_hf.training.objectives.whole_samples import WholeSampleLoss
 
-__all__ = ["Joint", "LabelLoss", "MaskedTokenLoss", "NextSentenceLoss", "Objective", "StateObjective"]
+__all__ = [
+    "Joint",
+    "LabelLoss",
+    "MaskedTokenLoss",
+    "NextSentenceLoss",
+    "Objective",
+    "StateObjective",
+    "WholeSampleLoss",
+]

@@ -45,8 +45,8 @@ class Objective(nn.Module):
 class StateObjective(Objective):
     """One that reads the last layer at some tokens. That layer is then computed for those tokens only."""
 
-    def positions(self, batch: Batch) -> Tensor:
-        """The tokens to read, as places in the flattened batch."""
+    def positions(self, batch: Batch) -> Tensor | None:
+        """The tokens to read, as places in the flattened batch. None reads all."""
         raise NotImplementedError
 
     def sums(self, model: Any, batch: Batch, states: Tensor) -> dict[str, Tensor]:
@@ -78,11 +78,17 @@ class Joint(StateObjective):
     def counts(self, batch: dict[str, np.ndarray]) -> dict[str, float]:
         return {name: count for part in self.parts for name, count in part.counts(batch).items()}
 
-    def positions(self, batch: Batch) -> Tensor:
-        return torch.cat([part.positions(batch) for part in self.parts])
+    def positions(self, batch: Batch) -> Tensor | None:
+        wanted = [part.positions(batch) for part in self.parts]
+        return None if any(places is None for places in wanted) else torch.cat(wanted)
 
     def _shares(self, batch: Batch, states: Tensor) -> list[tuple[StateObjective, Tensor]]:
-        return list(zip(self.parts, states.split([len(part.positions(batch)) for part in self.parts]), strict=True))
+        wanted = [part.positions(batch) for part in self.parts]
+        if any(places is None for places in wanted):
+            shares: Any = [states if places is None else states.index_select(0, places) for places in wanted]
+        else:
+            shares = states.split(list(map(len, wanted)))
+        return list(zip(self.parts, shares, strict=True))
 
     def sums(self, model: Any, batch: Batch, states: Tensor) -> dict[str, Tensor]:
         found = (part.sums(model, batch, share) for part, share in self._shares(batch, states))

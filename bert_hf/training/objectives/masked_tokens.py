@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from bert_hf.data.ragged import IGNORED
 from bert_hf.model.kernels import compute_dtype
+from bert_hf.model.packed import token_owners
 from bert_hf.training.objectives.base import Batch, StateObjective
 
 _CHUNK_LOGITS = {"cuda": 2**27, "cpu": 2**23}
@@ -95,9 +96,7 @@ class MaskedTokenLoss(StateObjective):
             sums["unigram_loss"] = (self.frequency_losses[targets.clamp(min=0)] * real).sum()
         if not with_predictions:
             return sums, {}
-        # A target belongs to the sample that starts last before it.
-        starts, order = batch["starts"].sort()
-        samples = order[torch.searchsorted(starts, batch["target_positions"][real], right=True) - 1]
+        samples = token_owners(batch)[0][batch["target_positions"][real]]
         predicted = {"predictions": model.mlm(states[real]), "labels": targets[real]}
         return sums, predicted | {"indices": batch["indices"][samples]}
 

@@ -1,0 +1,81 @@
+"""The losses on a sample's mean state, the topics behind them, and the NSP head that compares."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+from torch.testing import assert_close
+
+from bert_hf.data.packing import Packer
+from bert_hf.data.ragged import IGNORED
+from bert_hf.model import BertHFForPreTraining
+from bert_hf.tasks.pretraining.topics import topic_vectors
+from bert_hf.training.objectives import Joint, MaskedTokenLoss, NextSentenceLoss, WholeSampleLoss
+from tests.support import history, pretrain_tiny, random_samples, tiny_model, weights
+
+LENGTHS = [9, 30, 4, 17, 12]
+
+
+def packed(samples, layout):
+    return {name: torch.from_numpy(values) for name, values in Packer(0, 30, layout)(samples).items()}
+
+
+def one_by_one(values):
+    return torch.from_numpy(values).split(LENGTHS)
+
+
+@pytest.mark.parametrize("layout", ["cpu", "gpu"])
+def test_the_packed_losses_are_those_of_each_sample_alone(layout):
+    model, samples = tiny_model(BertHFForPreTraining), random_samples(LENGTHS)
+    objective, bag, topic = WholeSampleLoss(torch.randn(50, 6), 32), 0, 0
+    for ids, targets in zip(one_by_one(samples.input_ids), one_by_one(samples.targets), strict=True):
+        mean = functional.layer_norm(model.encoder(ids[None]).last_hidden_state[0].mean(0), [32])
+        bag -= model.mlm.decoder(mean).log_softmax(0)[targets[targets != IGNORED]].sum()
+        wanted = objective.topics[torch.where(targets == IGNORED, ids, targets)].sum(0)
+        topic += (1 - torch.cosine_similarity(objective.to_topics(mean), wanted, 0)) * (targets != IGNORED).any()
+    batch = packed(samples, layout)
+    expected = {"bag_loss": bag, "topic_loss": topic} | MaskedTokenLoss()(model, batch)
+    assert_close(Joint(MaskedTokenLoss(), objective)(model, batch), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_tokens_of_the_same_documents_get_like_topics():
+    rng, documents = np.random.default_rng(0), np.arange(400).repeat(30)
+    tokens = rng.integers(0, 50, len(documents)) + 50 * (documents % 2)
+    torch.manual_seed(0)
+    vectors = topic_vectors(tokens, documents, 120)
+    texts = functional.normalize(vectors[tokens].view(400, 30, -1).sum(1))
+    assert (texts[0::2] @ texts[0]).min() > (texts[1::2] @ texts[0]).max()
+    assert not vectors[100:].any() and vectors[tokens].mean(0).abs().max() < 1e-4
+
+
+def test_modern_trains_them_and_saves_only_the_encoder(tmp_path, corpus):
+    results = pretrain_tiny(corpus, tmp_path / "on", max_steps=60)
+    assert history(tmp_path / "on", "topic_loss")[-1] < 0.8 * history(tmp_path / "on", "topic_loss")[0]
+    assert results["eval_loss"] == results["eval_mlm_loss"]
+    pretrain_tiny(corpus, tmp_path / "off", sample_losses=False)
+    assert not history(tmp_path / "off", "bag_loss")
+    assert weights(tmp_path / "on").keys() == weights(tmp_path / "off").keys()
+
+
+def test_the_comparing_head_answers_alike_packed_and_padded():
+    model = tiny_model(BertHFForPreTraining, next_sentence_head=True, next_sentence_compares=True)
+    samples = random_samples(LENGTHS)
+    ends = samples.lengths.cumsum()
+    samples.input_ids[[*(ends - 1), *(ends - samples.lengths // 2 - 1)]] = model.config.sep_token_id
+    ids = torch.nn.utils.rnn.pad_sequence(one_by_one(samples.input_ids), batch_first=True, padding_side="left")
+    expected, batch = model(ids, (ids > 0).long()).seq_relationship_logits, packed(samples, "cpu")
+    assert_close(model(**batch).seq_relationship_logits, expected)
+    loss = functional.cross_entropy(expected, batch["next_sentence_label"], reduction="sum")
+    assert_close(NextSentenceLoss(compares=True)(model, batch)["nsp_loss"], loss)
+
+
+def test_nsp_leaves_chance_within_a_hundred_steps(tmp_path):
+    rng = np.random.default_rng(0)
+    subjects = [["".join(rng.choice(list("abcdefgh"), 4)) for _ in range(5)] for _ in range(8)]
+    documents = ("\n".join(" ".join(rng.choice(subjects[n % 8], 8)) for _ in range(4)) for n in range(600))
+    (tmp_path / "text.txt").write_text("\n\n".join(documents))
+    options = {"objective": "mlm+nsp", "max_steps": 100, "per_device_train_batch_size": 32, "vocab_size": 450}
+    assert pretrain_tiny(tmp_path / "text.txt", tmp_path / "out", **options)["eval_nsp_accuracy"] > 0.8
+    assert json.loads((tmp_path / "out" / "config.json").read_text())["next_sentence_compares"]
