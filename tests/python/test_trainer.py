@@ -76,7 +76,7 @@ def test_it_trains_as_a_stock_trainer_does(tmp_path, tokenizer, labelled, args, 
 def test_label_smoothing_reaches_both_jobs(tmp_path, corpus, encoder, reviews):
     jobs = {
         "pretrain": lambda *a, **k: pretrain_tiny(corpus, *a, **k),
-        "classify": lambda *a, **k: classify_tiny(encoder, reviews, *a, **k),
+        "classify": lambda *a, **k: classify_tiny(encoder, reviews, *a, fit_head=False, **k),  # from the same weights
     }
     for name, job in jobs.items():
         first = {}
