@@ -15,7 +15,8 @@ from .packed import group_means, token_owners
 
 def packed_differences(states: Tensor, batch: Mapping[str, Tensor], separator: int | None) -> Tensor:
     """[samples, hidden], from every token's state, [tokens, hidden]."""
-    return _differences(states, batch["input_ids"].flatten() == separator, batch["starts"], *token_owners(batch))
+    is_separator = torch.as_tensor(batch["input_ids"].flatten() == separator)
+    return _differences(states, is_separator, batch["starts"], *token_owners(batch))
 
 
 def padded_differences(states: Tensor, input_ids: Tensor, mask: Tensor | None, separator: int | None) -> Tensor:
