@@ -87,7 +87,7 @@ def main() -> None:
     add("--rates", nargs=3, default=["?"] * 3, help="of BERT, ModernBERT and Muon; ? tries three, - leaves it out")
     add("--rows", nargs="+", default=quality.USUAL_ROWS, choices=quality.ROWS, help="for `quality`")
     add("--contenders", nargs="+", default=quality.USUAL_CONTENDERS, choices=quality.CONTENDERS, help="for `quality`")
-    add("--seeds", type=int, help="for `quality`: at most this many for a row")
+    add("--seeds", type=int, help="for `quality`: this many for each row")
     options = parser.parse_args()
 
     paths = inputs.Paths(options.data, options.work or Path(tempfile.mkdtemp()))

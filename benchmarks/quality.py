@@ -122,17 +122,19 @@ def _test_score(on_validation: np.ndarray, on_test: np.ndarray, validation: Part
     return _score(on_test, test.labels, best_cut(on_validation, validation.labels) if test.labels.ndim == 2 else None)
 
 
-def pretrain(files: list[str], minutes: float, folder: str) -> dict[str, float]:
+def pretrain(files: list[str], folder: str, **flags: Any) -> dict[str, float]:
     import bert_hf
 
-    return bert_hf.pretrain(files, output_dir=folder, max_minutes=minutes).metrics
+    return bert_hf.pretrain(files, output_dir=folder, **flags).metrics
 
 
-def _pretrained(paths: inputs.Paths, row: Row) -> str:
+def pretrained(paths: inputs.Paths, row: Row) -> str:
     """The folder of the row's encoder. A run that has finished there is not repeated."""
     files, name = [file for pattern in row.corpus for file in paths.find(pattern)], Path(row.train).parent.name
-    Job(paths.work, f"pretrain {name}", pretrain, files=files, minutes=row.minutes, folder=paths.work / name).result()
-    return str(paths.work / name)
+    folder = paths.work / name
+    if not (folder / "all_results.json").exists():
+        Job(paths.work, f"pretrain {name}", pretrain, files=files, max_minutes=row.minutes, folder=folder).result()
+    return str(folder)
 
 
 def ours_self_trained(data: str, name: str, seed: int, **flags: Any) -> dict[str, float]:
@@ -281,13 +283,13 @@ def run(paths: inputs.Paths, names: list[str], contenders: list[str], seeds: int
             if ROWS[name].corpus and not contender.startswith(("bert-hf", "tfidf")):
                 continue
             runs = []
-            for seed in range(min(seeds or ROWS[name].seeds, ROWS[name].seeds)):
+            for seed in range(seeds or ROWS[name].seeds):
                 key = f"{name} {contender} {seed}"
                 if contender.startswith("bert-hf") or "score" not in known.get(key, {}):
                     options = {"data": paths.data, "name": name, "seed": seed}
                     options |= {"rate": runs[0]["rate"]} if runs and "rate" in runs[0] else {}  # swept with one seed
                     if ROWS[name].corpus and contender != "tfidf":
-                        options["model_name_or_path"] = _pretrained(paths, ROWS[name])
+                        options["model_name_or_path"] = pretrained(paths, ROWS[name])
                     known[key] = Job(paths.work, key, CONTENDERS[contender], **options).result()
                     cache.write_text(json.dumps(known, indent=1))
                 runs.append(known[key])

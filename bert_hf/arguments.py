@@ -132,7 +132,7 @@ class PretrainArguments(RunArguments):
     config_overrides: str | None = flag("Changes to the model's config, as in num_hidden_layers=6,pre_norm=false.")
     initialization: Literal["text", "random"] | None = flag("Start from the text's statistics (modern), or noise.")
     objective: Literal["mlm", "mlm+nsp"] | None = flag("Masked tokens alone, or next-sentence prediction too.")
-    sample_losses: bool | None = flag("Also train each sample's mean state (default: with the text start, no NSP).")
+    sample_losses: bool | None = flag("Add the bag and topic losses (default: with the text start, no NSP).")
     long_pairs: Literal["split", "truncate"] | None = flag("For NSP: split long lines (default), or cut the pairs.")
     join_lines: bool | None = flag("Without NSP, fill each sample with the lines of a document (modern does).")
     tokenizer_name: str | None = flag("An existing tokenizer, in place of training one.")

@@ -1,4 +1,4 @@
-"""The losses on a sample's mean state, the topics behind them, and the NSP head that compares."""
+"""The bag and topic losses, the topics behind them, and the NSP head that compares."""
 
 import json
 
@@ -11,8 +11,8 @@ from torch.testing import assert_close
 from bert_hf.data.packing import Packer
 from bert_hf.data.ragged import IGNORED
 from bert_hf.model import BertHFForPreTraining
-from bert_hf.tasks.pretraining.topics import topic_vectors
-from bert_hf.training.objectives import Joint, MaskedTokenLoss, NextSentenceLoss, WholeSampleLoss
+from bert_hf.tasks.pretraining.topics import fit_topics
+from bert_hf.training.objectives import BagOfWordsLoss, Joint, MaskedTokenLoss, NextSentenceLoss, TopicLoss, Topics
 from tests.support import history, pretrain_tiny, random_samples, tiny_model, weights
 
 LENGTHS = [9, 30, 4, 17, 12]
@@ -29,25 +29,36 @@ def one_by_one(values):
 @pytest.mark.parametrize("layout", ["cpu", "gpu"])
 def test_the_packed_losses_are_those_of_each_sample_alone(layout):
     model, samples = tiny_model(BertHFForPreTraining), random_samples(LENGTHS)
-    objective, bag, topic = WholeSampleLoss(torch.randn(50, 6), 32), 0, 0
+    topics, bag, topic = Topics(50), 0, 0
+    fit_topics(topics, np.random.default_rng(0).integers(5, 50, 4000), np.arange(200).repeat(20))
+    samples.input_ids[samples.lengths.cumsum() - samples.lengths] = 2  # like [CLS], it stands in no counted pair
+    samples.targets[samples.lengths.cumsum() - samples.lengths] = IGNORED
+    objective = TopicLoss(topics, 32)
     for ids, targets in zip(one_by_one(samples.input_ids), one_by_one(samples.targets), strict=True):
-        mean = functional.layer_norm(model.encoder(ids[None]).last_hidden_state[0].mean(0), [32])
+        states = model.encoder(ids[None]).last_hidden_state[0]
+        mean = functional.layer_norm(states.mean(0), [32])
         bag -= model.mlm.decoder(mean).log_softmax(0)[targets[targets != IGNORED]].sum()
-        wanted = objective.topics[torch.where(targets == IGNORED, ids, targets)].sum(0)
-        topic += (1 - torch.cosine_similarity(objective.to_topics(mean), wanted, 0)) * (targets != IGNORED).any()
+        errors = objective.to_topics(states) - topics(torch.where(targets == IGNORED, ids, targets))
+        topic += 2 * errors[targets == IGNORED].square().sum()
     batch = packed(samples, layout)
     expected = {"bag_loss": bag, "topic_loss": topic} | MaskedTokenLoss()(model, batch)
-    assert_close(Joint(MaskedTokenLoss(), objective)(model, batch), expected, rtol=1e-4, atol=1e-4)
+    assert_close(Joint(MaskedTokenLoss(), BagOfWordsLoss(), objective)(model, batch), expected, rtol=1e-4, atol=1e-4)
 
 
-def test_tokens_of_the_same_documents_get_like_topics():
+@pytest.mark.parametrize("sign", ["tokens", "their order"])
+def test_documents_of_one_kind_get_like_topics(sign):
     rng, documents = np.random.default_rng(0), np.arange(400).repeat(30)
-    tokens = rng.integers(0, 50, len(documents)) + 50 * (documents % 2)
+    if sign == "tokens":
+        tokens = rng.integers(0, 50, len(documents)) + 50 * (documents % 2)
+    else:  # counting up, or down
+        tokens = (rng.integers(0, 20, 400)[documents] + np.arange(len(documents)) * (1 - 2 * (documents % 2))) % 20
     torch.manual_seed(0)
-    vectors = topic_vectors(tokens, documents, 120)
-    texts = functional.normalize(vectors[tokens].view(400, 30, -1).sum(1))
-    assert (texts[0::2] @ texts[0]).min() > (texts[1::2] @ texts[0]).max()
-    assert not vectors[100:].any() and vectors[tokens].mean(0).abs().max() < 1e-4
+    fit_topics(topics := Topics(120), tokens, documents)
+    added = topics(torch.from_numpy(tokens))
+    texts = functional.normalize(added.view(400, 30, -1).sum(1))
+    towards_even = texts[0:40:2].mean(0) - texts[1:40:2].mean(0)  # as a classifier with 40 labels would find it
+    assert (texts[40::2] @ towards_even).min() > (texts[41::2] @ towards_even).max()
+    assert not topics.vectors[100:120].any() and added.mean(0).abs().max() < 1e-4
 
 
 def test_modern_trains_them_and_saves_only_the_encoder(tmp_path, corpus):

@@ -4,6 +4,8 @@ From noise, a run spends its first millions of tokens on learning how common eac
 that a token's neighbours matter. Counting gives the first two in seconds, and the third can be written down.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -17,7 +19,7 @@ _OFFSETS = (-1, 1, -2, 2)
 _MOST_WORDS, _MOST_CONTEXTS = 32768, 512  # the commonest tokens that get a vector, and that count as neighbours
 _LOGIT_SPREAD = 0.8  # of the untrained decoder, which sets the size of the embeddings
 _NOISE = 0.5  # beside a word vector of size 1; it tells apart tokens that have the same neighbours
-_TOPIC_WEIGHT = 0.7  # beside a word vector of size 1
+_TOPIC_WEIGHT = 0.4  # beside a word vector of size 1. Telling tokens have long topic vectors, and "the" a short one
 _COMMON = 0.5  # a part that all embeddings share. With no biases, nothing else lets a head ignore what a token is
 _PEAK_SCORE = 8.0
 _SLOWEST_TURN = 0.12  # radians a position; slower rotations cannot tell neighbours apart
@@ -36,8 +38,7 @@ def initialize_from_text(
     common = torch.tensor([1.0, -1.0]).repeat(width // 2)  # of mean 0, so that the norms pass it on
     embeddings = word_vectors(tokens, vocabulary, width) + _NOISE * torch.randn(vocabulary, width)
     if topics is not None:
-        spread = torch.randn(topics.shape[1], width)
-        embeddings += _TOPIC_WEIGHT * functional.normalize(topics, eps=1e-6) @ spread
+        embeddings += _TOPIC_WEIGHT * topics @ torch.randn(topics.shape[1], width)
     embeddings -= (embeddings @ common / width)[:, None] * common
     embeddings = functional.normalize(embeddings) + _COMMON * common / width**0.5
     for weight in (table, decoder.weight):
@@ -55,17 +56,25 @@ def word_vectors(tokens: np.ndarray, vocabulary: int, width: int) -> Tensor:
     profiles = functional.normalize(_associations(by_frequency.argsort()[tokens], len(words)))
     profiles -= profiles.mean(0)
 
-    # The main directions, by subspace iteration. An SVD's signs would hang on rounding, and so on the thread count.
-    directions = torch.randn(profiles.shape[1], min(width, len(words)))
-    for _ in range(3):
-        directions = torch.linalg.qr(profiles.T @ (profiles @ directions)).Q
-    reduced = profiles @ directions
+    shape = profiles.shape[1], min(width, len(words))
+    reduced = profiles @ main_directions(lambda directions: profiles.T @ (profiles @ directions), *shape, rounds=3)
     variances, axes = torch.linalg.eigh(reduced.T @ reduced)
     evened = reduced @ (axes * variances.clamp(min=1e-3) ** -0.25) @ axes.T  # halfway to equal variances
     spread = torch.linalg.qr(torch.randn(width, len(axes))).Q.T
     vectors = torch.zeros(vocabulary, width)
     vectors[words] = functional.normalize(evened @ spread, eps=1e-3) * width**0.5
     return vectors
+
+
+def main_directions(spread_along: Callable[[Tensor], Tensor], size: int, count: int, rounds: int) -> Tensor:
+    """[size, count]: where some data varies most. `spread_along` multiplies by its covariance.
+
+    This is subspace iteration. An SVD's signs would hang on rounding, and so on the thread count.
+    """
+    directions = torch.randn(size, count)
+    for _ in range(rounds):
+        directions = torch.linalg.qr(spread_along(directions)).Q
+    return directions
 
 
 def _associations(ranks: np.ndarray, words: int) -> Tensor:

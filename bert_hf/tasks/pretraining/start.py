@@ -8,7 +8,7 @@ from bert_hf.convert.loading import load_config, load_model, load_tokenizer
 from bert_hf.convert.vocabulary import change_vocabulary
 from bert_hf.data.coverage import with_missing_characters
 from bert_hf.data.tokenizer_training import TokenizerSettings, train_tokenizer
-from bert_hf.model import BertHFForPreTraining
+from bert_hf.model import BertHFConfig, BertHFForPreTraining
 from bert_hf.tasks import defaults
 from bert_hf.tasks.configs import checked_length, overrides, own_tokenizer, tokenizer_fields
 from bert_hf.tasks.pretraining.data import Texts
@@ -27,6 +27,10 @@ def choose_tokenizer(arguments: PretrainArguments, texts: Texts, size: str, seed
     return train_tokenizer(texts.training.dataset, texts.training.fingerprint, texts.training_lines, settings, seed)
 
 
+def sample_length(arguments: PretrainArguments, continued: BertHFConfig | None = None) -> int:
+    return arguments.max_seq_length or (min(512, continued.max_position_embeddings) if continued else 128)
+
+
 def starting_model(
     arguments: PretrainArguments, tokenizer: PreTrainedTokenizerBase, size: str
 ) -> tuple[BertHFForPreTraining, int]:
@@ -35,7 +39,7 @@ def starting_model(
     pairs = arguments.objective == "mlm+nsp"
     if name := arguments.model_name_or_path:
         config = load_config(name)
-        length = checked_length(arguments.max_seq_length or min(512, config.max_position_embeddings), config)
+        length = checked_length(sample_length(arguments, config), config)
         changes.setdefault("max_position_embeddings", max(length, config.max_position_embeddings))
         changes["next_sentence_head"] = pairs or config.next_sentence_head
         model = load_model(BertHFForPreTraining, name, **changes)
@@ -43,7 +47,7 @@ def starting_model(
         model.config.update(tokenizer_fields(tokenizer))
         return model, length
 
-    length = arguments.max_seq_length or 128
+    length = sample_length(arguments)
     fields = {
         **defaults.shape(size, changes),
         "max_position_embeddings": length,

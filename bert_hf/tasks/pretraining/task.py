@@ -21,10 +21,10 @@ from bert_hf.tasks.configs import OVERRIDABLE, overrides, tokenizer_for_encoder
 from bert_hf.tasks.pretraining.data import PretrainingData, Texts
 from bert_hf.tasks.pretraining.initialization import COUNTED_TOKENS, initialize_from_text
 from bert_hf.tasks.pretraining.predictor import MaskFiller
-from bert_hf.tasks.pretraining.start import choose_tokenizer, starting_model
-from bert_hf.tasks.pretraining.topics import TOPICS, topic_vectors
+from bert_hf.tasks.pretraining.start import choose_tokenizer, sample_length, starting_model
+from bert_hf.tasks.pretraining.topics import fit_topics
 from bert_hf.training.fast.costs import flops_per_token
-from bert_hf.training.objectives import Joint, MaskedTokenLoss, NextSentenceLoss, WholeSampleLoss
+from bert_hf.training.objectives import BagOfWordsLoss, Joint, MaskedTokenLoss, NextSentenceLoss, TopicLoss, Topics
 
 if TYPE_CHECKING:
     from bert_hf.training.trainer import PackedTrainer
@@ -78,7 +78,7 @@ class Pretraining(Task):
         else:
             size = arguments.model_size or defaults.model_size(_STREAM_COUNTS_AS_BYTES, device)
             config = BertHFConfig(**defaults.shape(context.choose_for_device("model_size", size), {}))  # type: ignore[arg-type]
-        length, training = arguments.max_seq_length or (512 if arguments.model_name_or_path else 128), context.training
+        length, training = sample_length(arguments, config if arguments.model_name_or_path else None), context.training
         tokens = self._tokens_within_limits(context, config, training)
         if training.get("max_steps", -1) > 0 and (batch := training.get("per_device_train_batch_size")):
             batch *= (training.get("gradient_accumulation_steps") or 1) * context.processes.count
@@ -111,10 +111,10 @@ class Pretraining(Task):
         if data.collator.next_sentence:
             parts.append(NextSentenceLoss(config.next_sentence_compares))
             metric_names += ["nsp_loss", "nsp_accuracy"]
-        self.sample_loss = None
+        self.topics = None
         if context.choices.keep("sample_losses", from_text and not data.collator.next_sentence):
-            self.sample_loss = WholeSampleLoss(torch.zeros(config.vocab_size, TOPICS), config.hidden_size)
-            parts.append(self.sample_loss)
+            self.topics = Topics(config.vocab_size)
+            parts += [BagOfWordsLoss(), TopicLoss(self.topics, config.hidden_size)]
         muon = not continues and "optim" not in context.training if arguments.muon is None else arguments.muon
         usual = {"learning_rate": defaults.pretraining_rate(self.model.config, muon, continues), **defaults.PRETRAINING}
         training = usual | self._usual_length(context) | context.training
@@ -129,7 +129,7 @@ class Pretraining(Task):
             usual_batch=self._usual_batch(context, training),
             muon=muon,
             minutes=arguments.max_minutes,
-            initialize=partial(self._initialize, from_text) if from_text or self.sample_loss else None,
+            initialize=partial(self._initialize, from_text) if from_text or self.topics else None,
             conclude=self._conclude,
         )
         return [plan]
@@ -178,8 +178,9 @@ class Pretraining(Task):
         tokens, documents = self.data.corpus.running_text(COUNTED_TOKENS)
         with torch.random.fork_rng(devices=[]):
             topics = None
-            if self.sample_loss:
-                topics = self.sample_loss.topics.copy_(topic_vectors(tokens, documents, self.model.config.vocab_size))
+            if self.topics:
+                fit_topics(self.topics, tokens, documents)
+                topics = self.topics.vectors[: self.model.config.vocab_size]
             if from_text:
                 initialize_from_text(self.model, tokens, self.data.frequency_losses, topics)
 

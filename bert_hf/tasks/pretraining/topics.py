@@ -1,30 +1,44 @@
-"""What documents are about, by latent semantic analysis: tokens are alike if they stand in the same documents."""
+"""What documents are about, by latent semantic analysis: terms are alike if they stand in the same documents.
+
+A term is a token, or a common pair of neighbouring tokens, such as "not good".
+"""
 
 import numpy as np
 import torch
 from scipy import sparse
-from torch import Tensor
 
-TOPICS = 64
+from bert_hf.tasks.pretraining.initialization import main_directions
+from bert_hf.training.objectives import Topics
+
+_FEWEST_DOCUMENTS = 20  # added to each term's count, so that chance does not make a rare term look telling
 
 
-def topic_vectors(tokens: np.ndarray, documents: np.ndarray, vocabulary: int) -> Tensor:
-    """[vocabulary, TOPICS]. Summed over a text's tokens, they give its topics; over all the text, about 0.
+@torch.no_grad()
+def fit_topics(topics: Topics, tokens: np.ndarray, documents: np.ndarray) -> None:
+    """`tokens` is running text, flat, and `documents` has the number of each token's document.
 
-    `tokens` is running text, flat, and `documents` has the number of each token's document.
+    Over the terms of that text, the vectors have a mean of 0 and a mean square length of 1.
     """
-    from sklearn.feature_extraction.text import TfidfTransformer  # `predict` must not pay for importing it
+    ids = torch.from_numpy(tokens).long()
+    pairs, counts = np.unique(topics.pair_keys(ids).numpy(), return_counts=True)
+    commonest = np.sort(pairs[np.argsort(-counts, kind="stable")[: len(topics.pairs)]])
+    topics.pairs[len(topics.pairs) - len(commonest) :] = torch.from_numpy(commonest)
 
-    counts = sparse.csr_matrix((np.ones(len(tokens), np.float32), (documents, tokens)), (documents[-1] + 1, vocabulary))
-    weighting = TfidfTransformer(sublinear_tf=True).fit(counts)
-    profiles = weighting.transform(counts)
-    usual = torch.from_numpy(np.asarray(profiles.mean(0))[0])
+    terms, size = np.append(tokens, topics.pair_terms(ids).numpy()), len(topics.vectors)
+    counted = terms != topics.no_term
+    places = np.tile(documents, 2)[counted], terms[counted]
+    has_term = sparse.csr_matrix((np.ones(counted.sum(), np.float32), places), (documents[-1] + 1, size)).sign()
+    # One over the root, as in correspondence analysis. With TF-IDF's logarithm, the commonest words blur all topics.
+    weights = (np.asarray(has_term.sum(0))[0] + _FEWEST_DOCUMENTS) ** -0.5
+    profiles = sparse.diags((has_term @ weights**2) ** -0.5) @ has_term @ sparse.diags(weights)  # rows of length 1
+    usual = np.asarray(profiles.mean(0))[0]
 
-    # The main directions, by subspace iteration. An SVD's signs would hang on rounding, and so on the thread count.
-    directions = torch.randn(vocabulary, TOPICS)
-    for _ in range(4):
-        of_documents = profiles @ directions.numpy() - (usual @ directions).numpy()
-        directions = torch.linalg.qr(torch.from_numpy(profiles.T @ of_documents) + 1e-3 * directions).Q
-    vectors = directions * torch.from_numpy(weighting.idf_).float()[:, None]
-    shares = torch.from_numpy(np.bincount(tokens, minlength=vocabulary) / len(tokens)).float()
-    return (vectors - shares @ vectors) * (shares > 0)[:, None]
+    def spread_along(directions: torch.Tensor) -> torch.Tensor:
+        of_documents = profiles @ directions.numpy() - usual @ directions.numpy()
+        # The second part keeps the directions apart where there are fewer documents than topics.
+        return torch.from_numpy(profiles.T @ of_documents) + 1e-3 * directions
+
+    vectors = main_directions(spread_along, *topics.vectors.shape, rounds=4) * torch.from_numpy(weights)[:, None]
+    shares = torch.from_numpy(np.bincount(terms[counted], minlength=size) / counted.sum()).float()
+    vectors = (vectors - shares @ vectors) * (shares > 0)[:, None]
+    topics.vectors.copy_(vectors / (shares @ vectors.square().sum(1)).sqrt().clamp(min=1e-12))

@@ -67,6 +67,21 @@ class StateObjective(Objective):
         return self.score(model, batch, states, with_predictions)
 
 
+class AuxiliaryObjective(StateObjective):
+    """One that reads every token, in training alone. `eval_loss` then still compares across recipes."""
+
+    def positions(self, batch: Batch) -> None:
+        return None
+
+    def score(
+        self, model: Any, batch: Batch, states: Tensor, with_predictions: bool
+    ) -> tuple[dict[str, Tensor], Batch]:
+        return {}, {}
+
+    def metrics(self, sums: dict[str, float], counts: dict[str, float]) -> dict[str, float]:
+        return {}
+
+
 class Joint(StateObjective):
     """Several objectives on one pass through the encoder. The predictions are those of the first."""
 

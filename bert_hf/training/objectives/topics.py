@@ -1,0 +1,69 @@
+"""A loss that keeps in each token's state what that token says about its document's subject."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from bert_hf.data.ragged import IGNORED
+from bert_hf.model.packed import token_owners
+from bert_hf.training.objectives.base import AuxiliaryObjective, Batch
+
+_TOPICS, _PAIRS = 64, 32768
+_WEIGHT = 2.0  # beside MLM. At half of it the probe lost a point
+
+
+class Topics(nn.Module):
+    """What each token, and each common pair of neighbouring tokens, adds to a text's topics. It starts empty.
+
+    The tables are parameters that are never trained, so that they are checkpointed and sent to every process.
+    """
+
+    def __init__(self, vocabulary: int) -> None:
+        super().__init__()
+        self.vocabulary, self.no_term = vocabulary, vocabulary + _PAIRS
+        self.pairs = nn.Parameter(torch.full((_PAIRS,), -1), requires_grad=False)  # their keys, sorted
+        # A row for each token, then one for each pair, and last one of zeros for all other pairs.
+        self.vectors = nn.Parameter(torch.zeros(self.no_term + 1, _TOPICS), requires_grad=False)
+
+    def pair_keys(self, ids: Tensor) -> Tensor:
+        """A number for each token together with the one before it."""
+        return ids.roll(1) * self.vocabulary + ids
+
+    def pair_terms(self, ids: Tensor) -> Tensor:
+        """For each token, the row of the pair that it ends."""
+        keys = self.pair_keys(ids)
+        places = torch.searchsorted(self.pairs, keys).clamp(max=_PAIRS - 1)
+        return torch.where(self.pairs[places] == keys, self.vocabulary + places, self.no_term)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        """[tokens, topics], for flat `ids`."""
+        return self.vectors[ids] + self.vectors[self.pair_terms(ids)]
+
+
+class TopicLoss(AuxiliaryObjective):
+    """A linear map of each unmasked token's state must give its topics. A text's mean state then holds the text's.
+
+    Args:
+        topics: They are read only once training starts.
+        width: The encoder's hidden size.
+    """
+
+    names = ("topic_loss",)
+
+    def __init__(self, topics: Topics, width: int) -> None:
+        super().__init__()
+        self.topics = topics
+        self.to_topics = nn.Linear(width, _TOPICS)
+
+    def counts(self, batch: dict[str, np.ndarray]) -> dict[str, float]:
+        return {"topic_loss": float(batch["lengths"].sum() - np.count_nonzero(batch["labels"] != IGNORED))}
+
+    def sums(self, model: Any, batch: Batch, states: Tensor) -> dict[str, Tensor]:
+        shown, places, targets = batch["input_ids"].flatten(), batch["target_positions"], batch["labels"][0]
+        is_target = targets != IGNORED
+        unmasked = shown.index_add(0, places, (targets - shown[places]) * is_target)
+        counted = token_owners(batch)[1].float().index_add(0, places, -is_target.float())
+        errors = (self.to_topics(states).float() - self.topics(unmasked)).square().sum(1)
+        return {"topic_loss": _WEIGHT * (errors * counted).sum()}
