@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from benchmarks import collators, data_path, inputs, quality, scale, steps, time_to_loss, whole_jobs
+from benchmarks import collators, data_path, inputs, pretrained, quality, scale, steps, time_to_loss, whole_jobs
 from benchmarks.jobs import ON_GPU
 
 _STEP_ROWS = ["cornell+cornell512+short", "full", "reviews"]  # rows joined by + warm up together on a GPU
@@ -22,6 +22,7 @@ _PLAIN_PARTS = {
     "scale": scale.run,
 }
 _PARTS = [*_STEP_ROWS, *_PLAIN_PARTS, "loss"]
+_LONG_PARTS = "quality probe accuracy rates"
 
 
 def show(title: str, table: dict[str, dict[str, Any]]) -> None:
@@ -47,6 +48,10 @@ def measure(part: str, paths: inputs.Paths, options: argparse.Namespace) -> dict
         return _PLAIN_PARTS[part](paths)
     if part == "quality":
         return quality.run(paths, options.rows, options.contenders, options.seeds, options.out / "quality.json")
+    if part == "probe":
+        return pretrained.run_probes(paths)
+    if part == "accuracy":
+        return pretrained.run_time_to_accuracy(paths, options.seconds)
     if part not in ("loss", "rates"):
         return steps.run(paths, part.split("+"), options.ours_only)
 
@@ -72,16 +77,14 @@ def measure(part: str, paths: inputs.Paths, options: argparse.Namespace) -> dict
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add(
-        "parts", nargs="*", default=_PARTS, help=f"by default: {' '.join(_PARTS)}. Also: quality, and rates (of `loss`)"
-    )
+    add("parts", nargs="*", default=_PARTS, help=f"by default: {' '.join(_PARTS)}. Also: {_LONG_PARTS}")
     add("--data", type=Path, required=True, help="a folder with cornell/ and imdb/")
     add("--out", type=Path, default=Path("out"), help="gets results.json and the plot")
     add("--work", type=Path, help="keeps the prepared inputs and each contender's log")
     add("--ours_only", action="store_true", help="time no stock steps")
     add("--corpus", default="imdb/unlabelled.txt*", help="for `loss`: files in --data")
     add("--size", default="small" if ON_GPU else "tiny", help="for `loss`: the model's size")
-    add("--seconds", type=float, default=120 if ON_GPU else 600, help="for `loss`: the length of a stock run")
+    add("--seconds", type=float, default=120 if ON_GPU else 600, help="for `loss` and `accuracy`: stock's time")
     add("--batch", type=int, default=256 if ON_GPU else 48, help="for `loss`: a stock run's batch")
     add("--sweep_steps", type=int, default=2000, help="for `loss`: the length of a run that tries a rate")
     add("--rates", nargs=3, default=["?"] * 3, help="of BERT, ModernBERT and Muon; ? tries three, - leaves it out")

@@ -20,7 +20,7 @@ from benchmarks import inputs
 from benchmarks.jobs import DEVICE, ON_GPU, Job, keep_freed_memory
 from bert_hf.data.labels import MULTI_LABEL, SINGLE_LABEL, Labels
 from bert_hf.devices import autocast, fast_dtype
-from bert_hf.files.reading import Source, read_examples
+from bert_hf.files.reading import Examples, Source, read_examples
 from bert_hf.inference.baseline import WordCountModel
 from bert_hf.inference.calibration import best_cut
 
@@ -76,20 +76,24 @@ class Part:
         return pd.DataFrame(dict(zip(("text", "text_pair"), self.texts, strict=False)) | {"label": list(labels)})
 
 
+def examples(paths: inputs.Paths, pattern: str) -> Examples:
+    return read_examples(Source(tuple(paths.find(pattern))))
+
+
 def load(data: str, name: str, seed: int) -> tuple[Part, Part, Part]:
     """Training, validation and test rows. The peers choose their settings on the validation rows; bert-hf gets none.
 
     Those are other rows of the training file where there are any, and else a tenth of it, which the peers then lack.
     """
     row, paths, rng = ROWS[name], inputs.Paths(Path(data), Path()), np.random.default_rng(seed)
-    examples = [read_examples(Source(tuple(paths.find(pattern)))) for pattern in (row.train, row.test)]
-    labels = Labels.fit(examples[0])
+    files = [examples(paths, pattern) for pattern in (row.train, row.test)]
+    labels = Labels.fit(files[0])
     whole, test = (
         Part(
             [found.dataset[key][:] for key in ("text", "text_pair") if key in found.dataset.column_names],
             labels.encode(found),
         )
-        for found in examples
+        for found in files
     )
     order = rng.permutation(len(whole.labels))
     if row.per_class:

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from bert_hf.data.packing import Packer
 from bert_hf.data.ragged import IGNORED
 from bert_hf.model import BertHFForPreTraining
-from bert_hf.tasks.pretraining.topics import fit_topics
+from bert_hf.tasks.topics import fit_topics
 from bert_hf.training.objectives import BagOfWordsLoss, Joint, MaskedTokenLoss, NextSentenceLoss, TopicLoss, Topics
 from tests.support import history, pretrain_tiny, random_samples, tiny_model, weights
 
@@ -34,6 +34,7 @@ def test_the_packed_losses_are_those_of_each_sample_alone(layout):
     samples.input_ids[samples.lengths.cumsum() - samples.lengths] = 2  # like [CLS], it stands in no counted pair
     samples.targets[samples.lengths.cumsum() - samples.lengths] = IGNORED
     objective = TopicLoss(topics, 32)
+    torch.nn.init.normal_(objective.to_topics.weight, std=0.1)
     for ids, targets in zip(one_by_one(samples.input_ids), one_by_one(samples.targets), strict=True):
         states = model.encoder(ids[None]).last_hidden_state[0]
         mean = functional.layer_norm(states.mean(0), [32])

@@ -117,6 +117,7 @@ class LabelledData:
         rows = rows[~np.isin(ids[rows], np.concatenate(labelled))]
         if not len(rows):
             raise InputError("Every text of --unlabelled_file also stands in the labelled data. Give other texts.")
+        self.all_unlabelled_rows = rows  # more than a student may have time for, but quick to count
         chosen = choices.keep_rows("unlabelled rows", len(ids), lambda: subset(rows, most(texts), seed))
         self.unlabelled = Split(texts, np.zeros(len(ids)), chosen)
         self.report |= {"unlabelled_samples": len(chosen), "unlabelled_copies": len(ids) - len(rows)}

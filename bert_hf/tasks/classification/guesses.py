@@ -1,12 +1,27 @@
 """Better guesses for unlabelled texts than a classifier's own. A student that only copies those learns nothing new."""
 
+from collections.abc import Sequence
+from itertools import product
+
 import numpy as np
 import torch
+from scipy.special import softmax
+from sklearn.linear_model import LogisticRegression
 from torch.nn import functional
 
+from bert_hf.data.rows import TokenizedRows
+from bert_hf.data.splits import subset
+from bert_hf.inference.calibration import Calibration
+from bert_hf.tasks.topics import COUNTED_TOKENS, fit_topics
+from bert_hf.training.objectives import Topics
+
+# Many classes are subjects or intents, and neighbours share those. Two or three, such as moods, cut across the
+# neighbourhoods: there smoothing cost up to three points.
+FEWEST_CLASSES_FOR_NEIGHBOURS = 10
 _NEIGHBOURS, _OWN_SHARE, _ROUNDS = 8, 0.2, 2
 _MOST_COMPARED = 20_000  # texts among which neighbours are sought; the cost grows with their square
 _SHARPNESS = 2.0
+_FOLDS = 5
 
 
 def with_neighbours(chances: np.ndarray, features: np.ndarray) -> np.ndarray:
@@ -23,10 +38,53 @@ def with_neighbours(chances: np.ndarray, features: np.ndarray) -> np.ndarray:
     return smoothed
 
 
-def best_share(ours: np.ndarray, theirs: np.ndarray, labels: np.ndarray) -> float:
-    """How much of another model's probabilities to mix into ours, judged on labelled rows that neither has seen."""
-    ours, theirs = (chances[np.arange(len(labels)), labels] for chances in (ours, theirs))
-    return max((0.15, 0.3, 0.5, 0.7), key=lambda share: np.log((1 - share) * ours + share * theirs + 1e-9).sum())
+class TopicModel:
+    """A linear classifier on the topics that unlabelled `texts` show. With 64 features, few labels suffice."""
+
+    def __init__(self, texts: TokenizedRows, vocabulary: int) -> None:
+        rows = subset(np.arange(len(texts)), max(1, int(COUNTED_TOKENS / texts.lengths.mean())), seed=0)
+        samples, self.topics = texts.take(rows), Topics(vocabulary)
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            fit_topics(self.topics, samples.input_ids, np.arange(len(rows)).repeat(samples.lengths))
+
+    def _features(self, rows: TokenizedRows) -> np.ndarray:
+        """[rows, topics]. A term counts once a text, as it did when the topics were found."""
+        texts = (torch.tensor(ids, dtype=torch.long) for ids in rows.input_ids.rows(rows.numbers))
+        sums = [self.topics.vectors[torch.cat((ids, self.topics.pair_terms(ids))).unique()].sum(0) for ids in texts]
+        return functional.normalize(torch.stack(sums)).numpy()
+
+    def chances(
+        self, labelled: TokenizedRows, class_weights: Sequence[float], asked: Sequence[TokenizedRows]
+    ) -> list[np.ndarray]:
+        """[rows, classes] for each of `asked`. It is calibrated by cross-validation on the labelled rows."""
+        assert labelled.labels is not None
+        features, labels = self._features(labelled), labelled.labels[labelled.numbers]
+
+        def logits(known: np.ndarray, others: np.ndarray) -> np.ndarray:
+            found = np.full((len(others), len(class_weights)), -20.0)  # a class may have no row
+            if len(set(labels[known])) > 1 and len(others):
+                weights = np.take(class_weights, labels[known])
+                model = LogisticRegression(C=3, max_iter=300).fit(features[known], labels[known], weights)
+                found[:, model.classes_] = model.predict_log_proba(others)
+            return found
+
+        folds, unseen = np.arange(len(labels)) % _FOLDS, np.zeros((len(labels), len(class_weights)))
+        for fold in range(_FOLDS):
+            unseen[folds == fold] = logits(folds != fold, features[folds == fold])
+        calibration = Calibration.fit(unseen, labels)
+        return [softmax(calibration.logits(logits(folds >= 0, self._features(rows))), axis=1) for rows in asked]
+
+
+def mixing_shares(chances: Sequence[np.ndarray], labels: np.ndarray) -> np.ndarray:
+    """How far to trust each model, from its probabilities for labelled rows that none has seen. They add up to 1.
+
+    It is the mean of all mixes in tenths, each weighed by how likely it makes the labels. So a few rows leave the
+    shares nearly equal, where the best mix for them would be an accident.
+    """
+    mixes = np.array([mix for mix in product(range(11), repeat=len(chances)) if sum(mix) == 10]) / 10
+    of_the_truth = np.stack([found[np.arange(len(labels)), labels] for found in chances])
+    return softmax(np.log(mixes @ of_the_truth + 1e-9).sum(1)) @ mixes
 
 
 def sharpened(chances: np.ndarray) -> np.ndarray:

@@ -49,13 +49,13 @@ class Classifier(Predictor):
         return answers(self._logits(tokenized), self.model.config, options.top_k, options.threshold)
 
     def _logits(self, rows: Rows) -> np.ndarray:
-        return self._by_sample(rows, self.model.classify_packed)
+        return self.by_sample(rows, self.model.classify_packed)
 
     def read(self, split: Split, function: Callable, dtype: torch.dtype) -> np.ndarray:
         """What `function` gives for the split's packed batches, a row for each text."""
-        return self._by_sample(self._tokenize.split(split), function, dtype)
+        return self.by_sample(self._tokenize.split(split), function, dtype)
 
-    def _by_sample(self, rows: Rows, function: Callable, dtype: torch.dtype = torch.float32) -> np.ndarray:
+    def by_sample(self, rows: Rows, function: Callable, dtype: torch.dtype = torch.float32) -> np.ndarray:
         data = Batches(rows, PackingCollator(self.tokenizer), layout_for(self.model))
         return Runner(self.model, dtype).by_sample(data, function)
 

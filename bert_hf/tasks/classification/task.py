@@ -75,7 +75,9 @@ class Classification(Task):
             data.join_held_out_rows()
         tokenize = ClassifierTokenizer(start.tokenizer, self.model.config)
         self.rows = in_turn(lambda: {key: tokenize.split(split) for key, split in data.splits.items()})
-        self.lessons: Lessons | None = in_turn(lambda: lessons_for(context, data, start.tokenizer, self.model.config))
+        self.lessons: Lessons | None = in_turn(
+            lambda: lessons_for(context, data, self.rows, start.tokenizer, self.model.config)
+        )
         held_out = {key: rows for key, rows in self.rows.items() if key in ("eval", "test")}
         self.assessment = Assessment(context, data, held_out, self.lessons.teacher if self.lessons else None)
         self.data_report = data.report | Coverage.measure(start.tokenizer, data.sample).report()

@@ -40,9 +40,13 @@ _DROPPED_SHARE = 0.1
 
 
 def lessons_for(
-    context: Context, data: LabelledData, tokenizer: PreTrainedTokenizerBase, config: BertHFConfig
+    context: Context,
+    data: LabelledData,
+    rows: dict[str, TokenizedRows],
+    tokenizer: PreTrainedTokenizerBase,
+    config: BertHFConfig,
 ) -> "Lessons | None":
-    """None for a run that learns from its labels alone."""
+    """None for a run that learns from its labels alone. `rows` has the labelled splits, tokenized."""
     arguments, tokenize = context.arguments, ClassifierTokenizer(tokenizer, config)
     if not arguments.teacher and not arguments.unlabelled_file:
         return None
@@ -59,7 +63,7 @@ def lessons_for(
     data.choose_unlabelled(most, context.data_seed, context.choices)
     teacher = Teacher(arguments.teacher or str(Path(arguments.output_dir, _OWN_TEACHER).expanduser()), context, data)
     unlabelled = tokenize.split(data.unlabelled) if data.unlabelled else None
-    return Lessons(teacher, tokenize.split(data.training), unlabelled, is_self_training=not arguments.teacher)
+    return Lessons(teacher, rows, unlabelled, len(tokenizer))
 
 
 def _teachers_numbers(name: str, labels: Labels, columns: int) -> list[int]:
@@ -117,10 +121,11 @@ class Lessons:
     """What a student trains on: each labelled row, and then each unlabelled one, with a probability for each class."""
 
     def __init__(
-        self, teacher: Teacher, labelled: TokenizedRows, unlabelled: TokenizedRows | None, is_self_training: bool
+        self, teacher: Teacher, rows: dict[str, TokenizedRows], unlabelled: TokenizedRows | None, vocabulary: int
     ) -> None:
-        self.teacher, self.data, self.is_self_training = teacher, teacher.data, is_self_training
-        self.labelled, self.unlabelled = labelled, unlabelled
+        self.teacher, self.data, self.is_self_training = teacher, teacher.data, not teacher.context.arguments.teacher
+        self.rows_by_split, self.unlabelled, self.vocabulary = rows, unlabelled, vocabulary
+        self.labelled = labelled = rows["train"]
         parts = [labelled] if unlabelled is None else [labelled, unlabelled]
         self.first_unlabelled = len(labelled.input_ids)
         targets, self.problem_type = self.data.training.targets, self.data.labels.problem_type
@@ -182,23 +187,32 @@ class Lessons:
             assert data.unlabelled is not None
             chances, features = read(data.unlabelled)
             if self.problem_type != SINGLE_LABEL:
-                return guesses.with_neighbours(chances, features)
-            if "eval" in data.splits:  # TF-IDF errs elsewhere, and held-out rows tell how far to trust it
-                on_held_out, on_unlabelled = self._tfidf_chances
-                share = guesses.best_share(read(data.splits["eval"])[0], on_held_out, data.splits["eval"].labels)
-                chances = (1 - share) * chances + share * on_unlabelled
-            return guesses.sharpened(guesses.with_neighbours(chances, features))
+                return chances
+            if "eval" in data.splits:  # models of counts err elsewhere, and held-out rows tell how far to trust each
+                held_out = data.splits["eval"]
+                on_held_out, on_unlabelled = zip((read(held_out)[0], chances), *self._counted_chances, strict=True)
+                chances = np.tensordot(guesses.mixing_shares(on_held_out, held_out.labels), on_unlabelled, 1)
+            if chances.shape[1] >= guesses.FEWEST_CLASSES_FOR_NEIGHBOURS:
+                chances = guesses.with_neighbours(chances, features)
+            return guesses.sharpened(chances)
 
         self.targets[self._unlabelled_numbers] = context.processes.on_main(guess)
 
     @cached_property
-    def _tfidf_chances(self) -> list[np.ndarray]:
-        """For the held-out rows, and for the unlabelled ones."""
-        data, held_out = self.data, self.data.splits["eval"]
-        model = WordCountModel(self.problem_type, len(data.labels.names), data.weights).fit_split(data.training)
-        scores = [model.scores_of_split(split) for split in (held_out, data.unlabelled) if split]
+    def _counted_chances(self) -> list[list[np.ndarray]]:
+        """Of TF-IDF and of the topics, each for the held-out rows and for the unlabelled ones."""
+        data, held_out, classes = self.data, self.data.splits["eval"], len(self.data.labels.names)
+        assert data.unlabelled is not None and self.unlabelled is not None
+        tfidf = WordCountModel(self.problem_type, classes, data.weights).fit_split(data.training)
+        scores = [tfidf.scores_of_split(split) for split in (held_out, data.unlabelled)]
         calibration = Calibration.fit(scores[0], held_out.labels)
-        return [self._as_targets(calibration.logits(found)) for found in scores]
+        topics = guesses.TopicModel(replace(self.unlabelled, numbers=data.all_unlabelled_rows), self.vocabulary)
+        return [
+            [self._as_targets(calibration.logits(found)) for found in scores],
+            topics.chances(
+                self.labelled, data.weights or [1.0] * classes, [self.rows_by_split["eval"], self.unlabelled]
+            ),
+        ]
 
 
 @dataclass

@@ -4,8 +4,6 @@ From noise, a run spends its first millions of tokens on learning how common eac
 that a token's neighbours matter. Counting gives the first two in seconds, and the third can be written down.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -13,8 +11,8 @@ from torch.nn import functional
 
 from bert_hf.model import BertHFForPreTraining
 from bert_hf.model.layers import Block, angles
+from bert_hf.tasks.topics import main_directions
 
-COUNTED_TOKENS = 10_000_000
 _OFFSETS = (-1, 1, -2, 2)
 _MOST_WORDS, _MOST_CONTEXTS = 32768, 512  # the commonest tokens that get a vector, and that count as neighbours
 _LOGIT_SPREAD = 0.8  # of the untrained decoder, which sets the size of the embeddings
@@ -64,17 +62,6 @@ def word_vectors(tokens: np.ndarray, vocabulary: int, width: int) -> Tensor:
     vectors = torch.zeros(vocabulary, width)
     vectors[words] = functional.normalize(evened @ spread, eps=1e-3) * width**0.5
     return vectors
-
-
-def main_directions(spread_along: Callable[[Tensor], Tensor], size: int, count: int, rounds: int) -> Tensor:
-    """[size, count]: where some data varies most. `spread_along` multiplies by its covariance.
-
-    This is subspace iteration. An SVD's signs would hang on rounding, and so on the thread count.
-    """
-    directions = torch.randn(size, count)
-    for _ in range(rounds):
-        directions = torch.linalg.qr(spread_along(directions)).Q
-    return directions
 
 
 def _associations(ranks: np.ndarray, words: int) -> Tensor:

@@ -19,10 +19,10 @@ from bert_hf.tasks import defaults
 from bert_hf.tasks.base import NOTHING_HELD_OUT, Context, Plan, Task
 from bert_hf.tasks.configs import OVERRIDABLE, overrides, tokenizer_for_encoder
 from bert_hf.tasks.pretraining.data import PretrainingData, Texts
-from bert_hf.tasks.pretraining.initialization import COUNTED_TOKENS, initialize_from_text
+from bert_hf.tasks.pretraining.initialization import initialize_from_text
 from bert_hf.tasks.pretraining.predictor import MaskFiller
 from bert_hf.tasks.pretraining.start import choose_tokenizer, sample_length, starting_model
-from bert_hf.tasks.pretraining.topics import fit_topics
+from bert_hf.tasks.topics import COUNTED_TOKENS, fit_topics
 from bert_hf.training.fast.costs import flops_per_token
 from bert_hf.training.objectives import BagOfWordsLoss, Joint, MaskedTokenLoss, NextSentenceLoss, TopicLoss, Topics
 

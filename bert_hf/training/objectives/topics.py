@@ -11,7 +11,7 @@ from bert_hf.model.packed import token_owners
 from bert_hf.training.objectives.base import AuxiliaryObjective, Batch
 
 _TOPICS, _PAIRS = 64, 32768
-_WEIGHT = 2.0  # beside MLM. At half of it the probe lost a point
+_WEIGHT = 2.0  # beside MLM. More helps a classifier a little, and raises the MLM loss by over 0.1
 
 
 class Topics(nn.Module):
@@ -55,7 +55,8 @@ class TopicLoss(AuxiliaryObjective):
     def __init__(self, topics: Topics, width: int) -> None:
         super().__init__()
         self.topics = topics
-        self.to_topics = nn.Linear(width, _TOPICS)
+        self.to_topics = nn.Linear(width, _TOPICS, bias=False)
+        nn.init.zeros_(self.to_topics.weight)  # a random map's first errors would drown those of MLM
 
     def counts(self, batch: dict[str, np.ndarray]) -> dict[str, float]:
         return {"topic_loss": float(batch["lengths"].sum() - np.count_nonzero(batch["labels"] != IGNORED))}

@@ -3,13 +3,16 @@
 A term is a token, or a common pair of neighbouring tokens, such as "not good".
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from scipy import sparse
+from torch import Tensor
 
-from bert_hf.tasks.pretraining.initialization import main_directions
 from bert_hf.training.objectives import Topics
 
+COUNTED_TOKENS = 10_000_000  # of a corpus; counting them takes a few seconds
 _FEWEST_DOCUMENTS = 20  # added to each term's count, so that chance does not make a rare term look telling
 
 
@@ -33,7 +36,7 @@ def fit_topics(topics: Topics, tokens: np.ndarray, documents: np.ndarray) -> Non
     profiles = sparse.diags((has_term @ weights**2) ** -0.5) @ has_term @ sparse.diags(weights)  # rows of length 1
     usual = np.asarray(profiles.mean(0))[0]
 
-    def spread_along(directions: torch.Tensor) -> torch.Tensor:
+    def spread_along(directions: Tensor) -> Tensor:
         of_documents = profiles @ directions.numpy() - usual @ directions.numpy()
         # The second part keeps the directions apart where there are fewer documents than topics.
         return torch.from_numpy(profiles.T @ of_documents) + 1e-3 * directions
@@ -42,3 +45,14 @@ def fit_topics(topics: Topics, tokens: np.ndarray, documents: np.ndarray) -> Non
     shares = torch.from_numpy(np.bincount(terms[counted], minlength=size) / counted.sum()).float()
     vectors = (vectors - shares @ vectors) * (shares > 0)[:, None]
     topics.vectors.copy_(vectors / (shares @ vectors.square().sum(1)).sqrt().clamp(min=1e-12))
+
+
+def main_directions(spread_along: Callable[[Tensor], Tensor], size: int, count: int, rounds: int) -> Tensor:
+    """[size, count]: where some data varies most. `spread_along` multiplies by its covariance.
+
+    This is subspace iteration. An SVD's signs would hang on rounding, and so on the thread count.
+    """
+    directions = torch.randn(size, count)
+    for _ in range(rounds):
+        directions = torch.linalg.qr(spread_along(directions)).Q
+    return directions
