@@ -10,7 +10,19 @@ from typing import Any
 import torch
 import transformers
 
-from benchmarks import collators, data_path, inputs, pretrained, quality, scale, steps, time_to_loss, whole_jobs
+from benchmarks import (
+    collators,
+    data_path,
+    inputs,
+    pretrained,
+    quality,
+    scale,
+    serving,
+    steps,
+    tagging,
+    time_to_loss,
+    whole_jobs,
+)
 from benchmarks.jobs import ON_GPU
 
 _STEP_ROWS = ["cornell+cornell512+short", "full", "reviews"]  # rows joined by + warm up together on a GPU
@@ -22,7 +34,7 @@ _PLAIN_PARTS = {
     "scale": scale.run,
 }
 _PARTS = [*_STEP_ROWS, *_PLAIN_PARTS, "loss"]
-_LONG_PARTS = "quality probe accuracy rates"
+_LONG_PARTS = "quality probe accuracy rates tagging serve-short serve-long serve-student"
 
 
 def show(title: str, table: dict[str, dict[str, Any]]) -> None:
@@ -48,6 +60,10 @@ def measure(part: str, paths: inputs.Paths, options: argparse.Namespace) -> dict
         return _PLAIN_PARTS[part](paths)
     if part == "quality":
         return quality.run(paths, options.rows, options.contenders, options.seeds, options.out / "quality.json")
+    if part == "tagging":
+        return tagging.run(paths)
+    if part.startswith("serve-"):
+        return serving.run(paths, part.removeprefix("serve-"))
     if part == "probe":
         return pretrained.run_probes(paths)
     if part == "accuracy":

@@ -14,7 +14,7 @@ import wrapt
 
 # Each public name, by the module that it comes from when it is first used. `bert-hf --help` never pays for torch.
 _PUBLIC = {
-    "api": ["TrainedModel", "classify", "load", "pretrain"],
+    "api": ["TrainedModel", "classify", "load", "pretrain", "tag"],
     "convert.loading": ["load_model"],
     "data.collators": ["MaskingCollator", "PackingCollator"],
     "errors": ["InputError", "RunStopped"],
@@ -23,6 +23,7 @@ _PUBLIC = {
         "BertHFForMaskedLM",
         "BertHFForPreTraining",
         "BertHFForSequenceClassification",
+        "BertHFForTokenClassification",
         "BertHFModel",
     ],
     "training.arguments": ["PackedTrainingArguments"],
@@ -32,7 +33,7 @@ _PUBLIC = {
 __all__ = sorted(name for names in _PUBLIC.values() for name in names)
 
 if TYPE_CHECKING:  # for editors and type checkers
-    from bert_hf.api import TrainedModel, classify, load, pretrain
+    from bert_hf.api import TrainedModel, classify, load, pretrain, tag
     from bert_hf.convert.loading import load_model
     from bert_hf.data.collators import MaskingCollator, PackingCollator
     from bert_hf.errors import InputError, RunStopped
@@ -41,6 +42,7 @@ if TYPE_CHECKING:  # for editors and type checkers
         BertHFForMaskedLM,
         BertHFForPreTraining,
         BertHFForSequenceClassification,
+        BertHFForTokenClassification,
         BertHFModel,
     )
     from bert_hf.training.arguments import PackedTrainingArguments

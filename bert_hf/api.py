@@ -11,21 +11,30 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from bert_hf.arguments import ClassifyArguments, EvaluateArguments, FileArguments, InferenceArguments, PretrainArguments
+from bert_hf.arguments import (
+    ClassifyArguments,
+    EvaluateArguments,
+    FileArguments,
+    InferenceArguments,
+    PretrainArguments,
+    RunArguments,
+    TagArguments,
+)
+from bert_hf.convert.padded import PaddedModel
 from bert_hf.errors import InputError
 from bert_hf.flags import check_value
 from bert_hf.inference.predictor import AnswerOptions, Predictor, as_rows
 from bert_hf.keywords import errors_naming, with_keywords
 from bert_hf.tasks.registry import open_predictor
 
-_FILE_NAME = re.compile(r"\S+\.(txt|csv|tsv|jsonl?|ndjson|parquet|xlsx|md|gz|bz2|xz|zst)", re.IGNORECASE)
+_FILE_NAME = re.compile(r"\S+\.(txt|csv|tsv|conllu?|jsonl?|ndjson|parquet|xlsx|md|gz|bz2|xz|zst)", re.IGNORECASE)
 
 
 class TrainedModel:
-    """What `pretrain`, `classify` and `load` return.
+    """What `pretrain`, `classify`, `tag` and `load` return.
 
     Attributes:
-        model: The `PreTrainedModel`, in evaluation mode.
+        model: The `PreTrainedModel`, in evaluation mode. For an ONNX export, its `InferenceSession`.
         tokenizer: Its tokenizer.
         metrics: The results of the run that trained it. Empty for a model from the Hub.
     """
@@ -33,12 +42,15 @@ class TrainedModel:
     def __init__(self, predictor: Predictor, metrics: dict[str, float]) -> None:
         self._predictor, self.metrics = predictor, metrics
         self.model, self.tokenizer = predictor.model, predictor.tokenizer
+        if isinstance(self.model, PaddedModel):
+            self.model = self.model.inner
 
     def __repr__(self) -> str:
-        return f"TrainedModel({type(self.model).__name__}, {self.model.num_parameters():,} weights)"
+        size = f", {self.model.num_parameters():,} weights" if hasattr(self.model, "num_parameters") else ""
+        return f"TrainedModel({type(self.model).__name__}{size})"
 
     def predict(self, texts: Any, *, top_k: int | None = None, threshold: float | None = None, **flags: Any) -> Any:
-        """Classifies texts or, with a pretrained encoder, fills their masks.
+        """Classifies or tags texts or, with a pretrained encoder, fills their masks.
 
         Args:
             texts: A text or a list of them; for a model of pairs, a tuple of two or a list of such tuples. Also a
@@ -57,7 +69,9 @@ class TrainedModel:
         """
         with _for_python():
             options = AnswerOptions(top_k, threshold)
-            is_pair = len(self._predictor.columns) == 2 and isinstance(texts, tuple) and isinstance(texts[0], str)
+            is_pair = (
+                isinstance(texts, tuple) and self._predictor.column_count(texts) == 2 and isinstance(texts[0], str)
+            )
             is_single = is_pair or isinstance(texts, str) or _is_mapping(texts) and isinstance(texts.get("text"), str)
             if not is_single and (_is_table(texts) or _is_mapping(texts) or isinstance(texts, os.PathLike)):
                 arguments = _arguments(FileArguments, flags)
@@ -125,12 +139,31 @@ def classify(data: Any = None, *, callbacks: list | None = None, **flags: Any) -
     return _train(command, ClassifyArguments, data, callbacks, flags)
 
 
+def tag(data: Any = None, *, callbacks: list | None = None, **flags: Any) -> TrainedModel:
+    """Fine-tunes a tagger of words. The same call again resumes an unfinished run.
+
+    Args:
+        data: A path, a DataFrame, a Dataset, a DatasetDict, or a list of dicts or of (words, tags) tuples.
+            `validation_file` and `test_file` take the same.
+        callbacks: `TrainerCallback`s, such as `EarlyStoppingCallback`.
+        **flags: Any flag of `bert-hf tag`, those of `TrainingArguments` included. `model_name_or_path` and
+            `output_dir` are needed.
+
+    Example:
+        >>> model = bert_hf.tag("train.conll", model_name_or_path="out", output_dir="tagger")
+        >>> model.predict("Ada lives in Kano.")["prediction"]
+    """
+    from bert_hf.commands.tag import tag as command
+
+    return _train(command, TagArguments, data, callbacks, flags)
+
+
 def load(model_name_or_path: str | os.PathLike, *, dtype: str = "float32", use_cpu: bool = False) -> TrainedModel:
     """Opens a trained model.
 
     Args:
         model_name_or_path: A folder, or a name on the Hub.
-        dtype: "bfloat16" or "float16" is faster where the device has it, and less exact.
+        dtype: "bfloat16" or "float16" is faster where the device has it, and less exact. So is "int8", on the CPU.
         use_cpu: Stay on the CPU even if there is a GPU.
 
     Example:
@@ -159,7 +192,7 @@ def _arguments(kind: type, flags: dict[str, Any], **data: Any) -> Any:
     """The dataclass of a command. Keywords that are not its own go to Trainer, if it trains."""
     own = {field.name: field for field in fields(kind) if field.name != "training"}
     trainers: set[str] = set()
-    if issubclass(kind, (PretrainArguments, ClassifyArguments)):
+    if issubclass(kind, RunArguments):
         from transformers import TrainingArguments
 
         trainers = {field.name for field in fields(TrainingArguments)} - own.keys()

@@ -91,7 +91,7 @@ class LabelArguments:
 
 @dataclass(kw_only=True)
 class RunArguments(TrainingDataArguments):
-    """What both training commands take. A field left at None comes from the recipe, or is chosen for the run."""
+    """What all training commands take. A field left at None comes from the recipe, or is chosen for the run."""
 
     output_dir: str | None = flag("Where the model goes. The same command again resumes an unfinished run there.")
     recipe: str | None = flag("A recipe's name, or a YAML file of flags. Flags given here override it.")
@@ -147,17 +147,32 @@ class PretrainArguments(RunArguments):
 
 
 @dataclass(kw_only=True)
-class ClassifyArguments(LabelArguments, RunArguments):
-    """Fine-tune a text classifier. Recipe: sentiment."""
-
+class FineTuningArguments(RunArguments):
     test_file: list[str] | None = flag("Scored once, with the best model.")
     test_split_name: str | None = flag("The data set's split to score (default: test).")
+
+
+@dataclass(kw_only=True)
+class TagArguments(FineTuningArguments):
+    """Fine-tune a tagger: named entities, or any other tag for each word."""
+
+    text_column_names: list[str] | None = flag("The column of words. In a CoNLL file its number (default: 1).")
+    label_column_name: str | None = flag("The column of tags. In a CoNLL file its number (default: the last).")
+    tag_names: list[str] | None = flag("Where the tags are numbers, their names in order.")
+
+
+@dataclass(kw_only=True)
+class ClassifyArguments(LabelArguments, FineTuningArguments):
+    """Fine-tune a text classifier. Recipe: sentiment."""
+
     unlabelled_file: list[str] | None = flag("Texts without labels. The model also learns from guesses for them.")
     max_unlabelled_samples: int | None = flag("Use a seeded subset of this many of those texts.")
     teacher: str | None = flag("A trained classifier, whose answers the model learns to give.")
     truncation: Literal["windows", "head_tail", "head", "tail"] | None = flag("How a long text is read or cut.")
     max_windows: int | None = flag("The most windows of --max_seq_length tokens that are read of one text.")
-    pooling: Literal["last4_mean", "last4", "cls", "mean"] | None = flag("What the head reads (default: last4_mean).")
+    pooling: Literal["last4_mean", "last4", "cls", "mean", "stock"] | None = flag(
+        "What the head reads (default: last4_mean). Only stock exports to a stock class."
+    )
     fit_head: bool | None = flag("First fit the head on the frozen encoder (default: true, but not for pairs).")
     calibrate: bool | None = flag("Fit the scores, and the multi-label threshold, on held-out rows (default: true).")
     class_weights: str | None = flag("'balanced', 'none', or as in spam=5,ham=1. By default rare ones gain.")
@@ -168,13 +183,15 @@ class ClassifyArguments(LabelArguments, RunArguments):
 @dataclass(kw_only=True)
 class InferenceArguments(FileArguments):
     model_name_or_path: str | None = flag("A trained model's folder or Hub name.")
-    dtype: Literal["float32", "bfloat16", "float16"] = flag("Half precision is faster and less exact.", "float32")
+    dtype: Literal["float32", "bfloat16", "float16", "int8"] = flag(
+        "Less is faster, and less exact. int8 runs on the CPU.", "float32"
+    )
     use_cpu: bool = flag("Stay on the CPU even if there is a GPU.", False)
 
 
 @dataclass(kw_only=True)
 class PredictArguments(InferenceArguments):
-    """Classify texts, or fill their masks with a pretrained model."""
+    """Classify or tag texts, or fill their masks with a pretrained model."""
 
     text: list[str] | None = flag("Texts to read. For a model of sentence pairs, two at a time.")
     input_file: str | None = flag("A file of texts, in place of --text.")
@@ -192,11 +209,12 @@ class PredictArguments(InferenceArguments):
 
 @dataclass(kw_only=True)
 class EvaluateArguments(InferenceArguments):
-    """Score a classifier on labelled texts, or an encoder on plain ones."""
+    """Score a classifier or a tagger on labelled texts, or an encoder on plain ones."""
 
     test_file: list[str] | None = flag("The labelled texts.")
     test_split_name: str | None = flag("The split to score, if --test_file is a saved data set (default: test).")
     label_column_name: str | None = flag("The label column. By default the one that the model was trained on.")
+    tag_names: list[str] | None = flag("For a tagger: where the data's tags are numbers, their names in order.")
     output_dir: str | None = flag("Also write the per-class table, the confusion matrix and the mistakes there.")
 
 
@@ -206,11 +224,13 @@ class InspectArguments(LabelArguments, TrainingDataArguments):
 
 
 @dataclass(kw_only=True)
-class ExportArguments:
+class ExportArguments(FileArguments):
     """Write a model as a stock transformers class, or as ONNX."""
 
     model_name_or_path: str | None = flag("A trained model's folder or Hub name.")
     format: Literal["transformers", "onnx"] = flag("The form to write.", "transformers")
+    quantize: Literal["int8"] | None = flag("Make an ONNX export smaller and faster, and less exact.")
+    input_file: str | None = flag("Texts on which the export's answers are compared with the source's.")
     output_dir: str | None = flag("Where the export goes.")
     overwrite: bool = flag("Replace an earlier export in --output_dir.", False)
 

@@ -16,6 +16,7 @@ from bert_hf.flags import parse_flags
 COMMANDS = {
     "pretrain": arguments.PretrainArguments,
     "classify": arguments.ClassifyArguments,
+    "tag": arguments.TagArguments,
     "predict": arguments.PredictArguments,
     "evaluate": arguments.EvaluateArguments,
     "inspect": arguments.InspectArguments,

@@ -7,13 +7,17 @@ from contextvars import ContextVar
 
 from bert_hf.errors import InputError, RunStopped
 
-_WORDS = "mlm|none|wordpiece|regression|folder|file|onnx"  # values that messages name, and that read like prose
+_WORDS = (
+    "mlm|none|wordpiece|regression|folder|file|onnx|stock|int8"  # values that messages name, and that read like prose
+)
 _FLAG = re.compile(
     rf"(?<![^\s(])--([a-z][a-z0-9_]+)(?: (true|false|-?\d+(?:\.\d+)?|{_WORDS}|[\w-]+[/_][\w/-]+)(?![\w-]))?"
 )
 _WORDING = {
     "`bert-hf pretrain`": "`bert_hf.pretrain`",
     "`bert-hf classify`": "`bert_hf.classify`",
+    "`bert-hf tag`": "`bert_hf.tag`",
+    "--tag_names O B-PER I-PER": 'tag_names=["O", "B-PER", "I-PER"]',
     "the same command": "the same call",
     "The same command": "The same call",
     "--column_names text label": 'column_names=["text", "label"]',

@@ -48,6 +48,14 @@ def classify_tiny(encoder, file, folder, **options):
     return classify(_arguments(ClassifyArguments, usual | options))
 
 
+def tag_tiny(encoder, file, folder, **options):
+    from bert_hf.arguments import TagArguments
+    from bert_hf.commands.tag import tag
+
+    usual = {"model_name_or_path": str(encoder), "train_file": [str(file)], "output_dir": str(folder), "max_steps": 4}
+    return tag(_arguments(TagArguments, usual | options))
+
+
 def answers(folder, *texts):
     from bert_hf.arguments import PredictArguments
     from bert_hf.commands.predict import predict

@@ -48,10 +48,11 @@ def test_only_the_commands_and_the_registry_name_a_task():
         str(path.relative_to(PACKAGE).parent)
         for path in PACKAGE.rglob("*.py")
         if any(
-            name.startswith(("bert_hf.tasks.pretraining", "bert_hf.tasks.classification")) for name in imported(path)
+            name.startswith(("bert_hf.tasks.pretraining", "bert_hf.tasks.classification", "bert_hf.tasks.tagging"))
+            for name in imported(path)
         )
     }
-    assert naming == {"commands", "tasks", "tasks/pretraining", "tasks/classification"}
+    assert naming == {"commands", "tasks", "tasks/pretraining", "tasks/classification", "tasks/tagging"}
 
 
 def test_every_public_name_loads_and_has_a_docstring():

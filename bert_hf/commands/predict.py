@@ -29,7 +29,7 @@ def predict(arguments: PredictArguments) -> list[dict[str, Any]] | None:
         answered = open_predictor(arguments).answer_table(source, arguments.text_column_names, options)
     else:
         predictor, texts = open_predictor(arguments), arguments.text or []
-        count = len(predictor.columns)
+        count = predictor.column_count(arguments.text_column_names)
         if len(texts) % count:
             raise InputError("This model reads pairs: give --text an even number of texts.")
         answered = predictor.answer_texts(zip(*(texts[offset::count] for offset in range(count)), strict=True), options)

@@ -5,18 +5,26 @@ from typing import Any
 
 import torch
 from huggingface_hub.errors import StrictDataclassError
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModel, PreTrainedConfig
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModel, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.models.auto import modeling_auto
 
 from bert_hf.convert.families import FAMILIES
+from bert_hf.data.tokenizer import tokenizer_fields
 from bert_hf.errors import InputError, first_line
 from bert_hf.hub.card import looks_like_path
 from bert_hf.model import BertHFConfig
+
+OF_TEXTS, OF_TOKENS = "ForSequenceClassification", "ForTokenClassification"  # how the classes' names end
+# In an export's config.json. Only a folder that has it may be overwritten.
+EXPORT_MARK = {"exported_by": "bert-hf"}
+# What `predict` and `evaluate` need, and a stock config has no field for. An export keeps it under this key.
+OUR_FIELDS, KEPT_IN_EXPORTS = "bert_hf", ("text_columns", "label_column", "keep_labels_apart", "threshold")
 
 # These describe a checkpoint's origin or its head. The two `implementation` fields can also name a repo's code.
 _NOT_OF_THE_ENCODER = {
     "architectures", "auto_map", "custom_pipelines", "dtype", "torch_dtype", "transformers_version",
     "attn_implementation", "experts_implementation", "return_dict", "id2label", "label2id", "problem_type",
+    "num_labels",
 }  # fmt: skip
 _FIRST_BERT_FIELDS = {
     "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size",
@@ -59,7 +67,49 @@ def our_config(name: str | Path, saved: dict[str, Any]) -> BertHFConfig:
         raise InputError(f"The config.json of {name} is not valid: {error}") from error
     _refuse_other_than_encoder(name, stock)
     family = FAMILIES.get(stock.model_type)
-    return checked_config(name, (family and family.our_fields(stock)) or _backbone_fields(stock))
+    fields = family and family.our_fields(stock)
+    if head := _head_in(saved.get("architectures")):
+        of_the_head = family.head_fields(stock, of_tokens=head == OF_TOKENS) if family and fields else {}
+        return checked_config(name, (fields or _backbone_fields(stock)) | of_the_head | _label_fields(saved))
+    return checked_config(name, fields or _backbone_fields(stock))
+
+
+def _label_fields(saved: dict[str, Any]) -> dict[str, Any]:
+    """Of a stock classifier. Its config keeps the stock class's name, by which `has_stock_class` knows it."""
+    names = saved.get("id2label") or {number: f"LABEL_{number}" for number in range(saved.get("num_labels", 2))}
+    return {
+        "architectures": saved["architectures"],
+        "id2label": {int(number): str(label) for number, label in names.items()},
+        "label2id": {str(label): int(number) for number, label in names.items()},
+        "problem_type": saved.get("problem_type"),
+        **{key: value for key, value in saved.get(OUR_FIELDS, {}).items() if key in KEPT_IN_EXPORTS},
+    }
+
+
+def _head_in(architectures: list[str] | None) -> str | None:
+    return next((head for head in (OF_TEXTS, OF_TOKENS) for name in architectures or () if name.endswith(head)), None)
+
+
+def head_of(config: BertHFConfig) -> str | None:
+    """What the model was saved with a head for: OF_TEXTS or OF_TOKENS."""
+    return _head_in(config.architectures)
+
+
+def has_stock_class(config: BertHFConfig) -> bool:
+    """Whether this is the config of a stock class with a head."""
+    return bool(head_of(config)) and not config.architectures[0].startswith("BertHF")
+
+
+def complete_config(config: BertHFConfig, tokenizer: PreTrainedTokenizerBase) -> None:
+    """A classifier or tagger that our commands did not train left the length of its texts to its tokenizer."""
+    if config.max_seq_length is None:
+        length = min(tokenizer.model_max_length, config.max_position_embeddings)
+        truncation = "tail" if tokenizer.truncation_side == "left" else "longest_first"
+        config.update(tokenizer_fields(tokenizer) | {"max_seq_length": length, "truncation": truncation})
+
+
+def input_names(config: BertHFConfig) -> list[str]:
+    return ["input_ids", "attention_mask", *(["token_type_ids"] if config.type_vocab_size > 1 else [])]
 
 
 def checked_config(name: str | Path, fields: dict[str, Any]) -> BertHFConfig:

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import cached_file
 
+from bert_hf.convert.configs import EXPORT_MARK, OF_TEXTS, head_of, input_names
 from bert_hf.convert.loading import load_tokenizer
 from bert_hf.errors import InputError
 from bert_hf.files.atomic import unfinished_writes
@@ -21,8 +22,6 @@ from bert_hf.hub.card import CARD, PLOTS, with_usage
 from bert_hf.hub.push import model_files
 from bert_hf.model import BertHFConfig
 
-# In an export's config.json. Only a folder that has it may be overwritten.
-EXPORT_MARK = {"exported_by": "bert-hf"}
 # Of an output's largest value. Rounding in fp32 stays far below it.
 TOLERANCE = 1e-3
 
@@ -61,8 +60,8 @@ def _earlier_export(destination: Path, overwrite: bool) -> OwnFiles:
     return files
 
 
-def input_names(config: BertHFConfig) -> list[str]:
-    return ["input_ids", "attention_mask", *(["token_type_ids"] if config.type_vocab_size > 1 else [])]
+def cuts_its_input(config: BertHFConfig) -> bool:
+    return head_of(config) == OF_TEXTS and config.max_seq_length is not None
 
 
 def write_tokenizer(tokenizer: PreTrainedTokenizerBase, config: BertHFConfig, folder: Path) -> None:
@@ -71,7 +70,7 @@ def write_tokenizer(tokenizer: PreTrainedTokenizerBase, config: BertHFConfig, fo
     settings = json.loads(path.read_bytes()) | {"model_input_names": input_names(config)}
     if settings["tokenizer_class"] == "TokenizersBackend":
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"  # the name that older releases know too
-    if config.max_seq_length is None:
+    if not cuts_its_input(config):
         settings["model_max_length"] = min(tokenizer.model_max_length, config.max_position_embeddings)
     write_json(path, settings)
 
@@ -95,14 +94,18 @@ def check(
     tokenizer: PreTrainedTokenizerBase,
     folder: Path,
     exported: Callable[[Mapping[str, Tensor]], Sequence[Tensor]],
+    tokenizer_cuts: bool = False,
 ) -> float:
-    """The largest difference between the source's outputs and the export's, on long and short texts and on pairs."""
+    """The largest difference between the source's outputs and the export's, on long and short texts and on pairs.
+
+    With `tokenizer_cuts`, the export gets what its tokenizer's `truncation=True` leaves, and the source whole texts.
+    """
     config = model.config
     # The long text overruns the limit only a few times: a tokenizer that cuts a pair builds every pair of overflows.
     limit = config.longest_input or min(config.max_position_embeddings, 256)
     long = " ".join(f"The film runs for {minutes} minutes." for minutes in range(limit // 3 + 1))
     options = {"padding": True, "return_tensors": "pt", "verbose": False}
-    if config.max_seq_length is None:  # otherwise the model cuts its own input
+    if not cuts_its_input(config):
         options |= {"truncation": True, "max_length": limit}
     exported_tokenizer = load_tokenizer(folder)
     largest = 0.0
@@ -111,6 +114,8 @@ def check(
         exported_batch = exported_tokenizer(*texts, **options)
         if not all(torch.equal(batch[name], exported_batch[name]) for name in input_names(config)):
             raise InputError("The exported tokenizer gives other token ids than the source's. Nothing was written.")
+        if tokenizer_cuts:
+            exported_batch = exported_tokenizer(*texts, truncation=True, **options)
         for expected, actual in zip(model(**batch).to_tuple(), exported(exported_batch), strict=True):
             if expected.dim() == 3:  # [rows, width, ...]: what stands at the padding means nothing
                 expected, actual = (output[batch["attention_mask"].bool()] for output in (expected, actual))

@@ -33,7 +33,9 @@ class Family:
     encoder: dict[str, str]
     layer_prefix: str
     layer: dict[str, str]
-    heads: dict[str, str]
+    heads: dict[str, str]  # of pretraining
+    stock_head: str  # as our config names the layer that its text classifier has before the last
+    classifier: dict[str, str]  # that layer and the last
     layout: Mapping[str, Any] = field(default_factory=lambda: {**CLASSIC_LAYOUT, "position_embedding_type": "learned"})
     decoder_bias: str | None = None  # a second name for the MLM decoder's bias, and often the only one saved
     positions_follow_padding: bool = False  # the first position's row is the one after the padding id's
@@ -50,6 +52,10 @@ class Family:
         ours = {name: getattr(stock, stock_name) for name, stock_name in self._all_fields().items()}
         ours["max_position_embeddings"] -= self.first_position(stock)
         return {**ours, **self.layout}
+
+    def head_fields(self, stock: PreTrainedConfig | None, of_tokens: bool) -> dict[str, Any]:
+        """The fields of our config that give this family's classifier of texts, or of tokens."""
+        return {} if of_tokens else {"stock_head": self.stock_head, "pooling": "cls"}
 
     def stock_fields(self, config: BertHFConfig) -> dict[str, Any]:
         stock = {stock_name: getattr(config, name) for name, stock_name in self._all_fields().items()}
@@ -98,7 +104,8 @@ class Family:
         return _same(*_SHARED_FIELDS) | self.fields
 
     def _names(self, config: BertHFConfig) -> Iterator[tuple[str, list[str]]]:
-        tables = [("encoder.", f"{self.prefix}.", self.encoder), ("", "", self.heads)] + [
+        heads = self.heads | (self.classifier if config.stock_head else _same("classifier"))
+        tables = [("encoder.", f"{self.prefix}.", self.encoder), ("", "", heads)] + [
             (f"encoder.layers.{index}.", f"{self.prefix}.{self.layer_prefix}.{index}.", self.layer)
             for index in range(config.num_hidden_layers)
         ]
@@ -131,8 +138,12 @@ class ModernFamily(Family):
             "local_layers": [index for index, kind in enumerate(stock.layer_types) if kind == "sliding_attention"],
         }
 
+    def head_fields(self, stock: PreTrainedConfig | None, of_tokens: bool) -> dict[str, Any]:
+        return {"stock_head": self.stock_head, "pooling": stock.classifier_pooling if stock else "mean"}
+
     def stock_fields(self, config: BertHFConfig) -> dict[str, Any]:
         return super().stock_fields(config) | {
+            **({"classifier_pooling": config.pooling} if config.stock_head else {}),
             **dict.fromkeys(self._BIASES, config.use_bias),
             "classifier_activation": config.hidden_act,
             "mlp_dropout": config.hidden_dropout_prob,
@@ -178,6 +189,8 @@ _ROBERTA = Family(
     **_BERT_ENCODER,
     prefix="roberta",
     heads={"mlm.dense": "lm_head.dense", "mlm.norm": "lm_head.layer_norm", "mlm.decoder": "lm_head.decoder"},
+    stock_head="bert",
+    classifier={"head.dense": "classifier.dense", "classifier": "classifier.out_proj"},
     decoder_bias="lm_head.bias",
     positions_follow_padding=True,
 )
@@ -192,6 +205,8 @@ FAMILIES = {
             "nsp.pooler": "bert.pooler.dense",
             "nsp.classifier": "cls.seq_relationship",
         },
+        stock_head="bert",
+        classifier={"head.dense": "bert.pooler.dense", "classifier": "classifier"},
         decoder_bias="cls.predictions.bias",
     ),
     "roberta": _ROBERTA,
@@ -216,6 +231,8 @@ FAMILIES = {
             "feed_forward_norm": "output_layer_norm",
         },
         heads={"mlm.dense": "vocab_transform", "mlm.norm": "vocab_layer_norm", "mlm.decoder": "vocab_projector"},
+        stock_head="distilbert",
+        classifier={"head.dense": "pre_classifier", "classifier": "classifier"},
     ),
     "modernbert": ModernFamily(
         prefix="model",
@@ -238,5 +255,7 @@ FAMILIES = {
             "feed_forward_norm": "mlp_norm",
         },
         heads={"mlm.dense": "head.dense", "mlm.norm": "head.norm", "mlm.decoder": "decoder"},
+        stock_head="modernbert",
+        classifier=_same("head.dense", "head.norm", "classifier"),
     ),
 }

@@ -18,33 +18,40 @@ from transformers.utils import cached_file
 from transformers.utils import logging as transformers_logging
 
 import bert_hf.model
-from bert_hf.convert.configs import checked_config, our_config, predates_model_types, read_config
+from bert_hf.convert.configs import (
+    OF_TEXTS,
+    OF_TOKENS,
+    checked_config,
+    complete_config,
+    has_stock_class,
+    head_of,
+    our_config,
+    predates_model_types,
+    read_config,
+)
 from bert_hf.convert.families import FAMILIES
 from bert_hf.errors import InputError, first_line
-from bert_hf.model import BertHFConfig, BertHFForMaskedLM, BertHFForSequenceClassification, BertHFModel
+from bert_hf.model import BertHFConfig, BertHFForMaskedLM, BertHFModel
 from bert_hf.model.configuration_bert_hf import AUTO_CLASSES
 
 logger = logging.getLogger(__name__)
 Model = TypeVar("Model", bound=PreTrainedModel)
 
 _TOKEN_EMBEDDINGS = "encoder.embeddings.tokens.weight"
-_HEADS = ("mlm.", "nsp.", "classifier.")
+_CLASSIFIER = ("head.", "classifier.")
+_HEADS = ("mlm.", "nsp.", *_CLASSIFIER)
 _RESHAPED, _SURPLUS = "has other shapes than its config gives for", "has no place in its config for"
 _EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states")  # no command reads them, and no export has them
 _CLASSIFIER_FIELDS = {
     "architectures", "id2label", "label2id", "problem_type", "pooling", "classifier_dropout", "max_seq_length",
     "truncation", "text_columns", "label_column", "keep_labels_apart", "target_mean", "target_scale", "threshold",
-    "max_windows",
+    "max_windows", "stock_head",
 }  # fmt: skip
 
 
 def load_config(name: str | Path) -> BertHFConfig:
     """Our config for a folder or a Hub model, without its weights. `max_position_embeddings` is the usable length."""
     return our_config(name, _config_with_type(name))
-
-
-def is_classifier(config: BertHFConfig) -> bool:
-    return BertHFForSequenceClassification.__name__ in (config.architectures or ())
 
 
 def load_model(
@@ -70,15 +77,17 @@ def load_model(
     """
     saved = _config_with_type(name)
     source = our_config(name, saved)
-    classifies = issubclass(model_class, BertHFForSequenceClassification)
-    if classifies and not new_head and not is_classifier(source):
-        raise InputError(f"{name} is not a classifier trained by bert-hf. Train one from it with `bert-hf classify`.")
+    heads = {OF_TEXTS: "classify", OF_TOKENS: "tag"}  # and the command that trains each
+    head = next((head for head in heads for kind in model_class.__mro__ if kind.__name__.endswith(head)), None)
+    if head and not new_head and head_of(source) != head:
+        kind = "classifier" if head == OF_TEXTS else "tagger"
+        raise InputError(f"{name} is not a {kind}. Train one from it with `bert-hf {heads[head]}`.")
     if source.backbone is not None and issubclass(model_class, BertHFForMaskedLM):
         raise InputError(
             f"{name} ({source.backbone['model_type']}) serves for classification only, without --adapt_epochs. "
             "Masked-token training takes our own models, BERT, RoBERTa, XLM-RoBERTa, DistilBERT and ModernBERT."
         )
-    stale = () if classifies and not new_head else _CLASSIFIER_FIELDS
+    stale = () if head and not new_head else _CLASSIFIER_FIELDS
     kept = {key: value for key, value in source.to_diff_dict().items() if key not in (*stale, *_EXTRA_OUTPUTS)}
     config = checked_config(name, kept | config_changes)
 
@@ -88,26 +97,30 @@ def load_model(
         weights = {key: tensor for key, tensor in weights.items() if not key.startswith(dropped)}
         config.local_layers = config.local_layers and [n for n in config.local_layers if n < config.num_hidden_layers]
     if new_head:
-        weights = {key: tensor for key, tensor in weights.items() if not key.startswith("classifier.")}
+        weights = {key: tensor for key, tensor in weights.items() if not key.startswith(_CLASSIFIER)}
     if issubclass(model_class, BertHFModel):
         weights = {key.removeprefix("encoder."): tensor for key, tensor in weights.items()}
     model, report = from_weights(model_class, config, weights, dtype)
 
     missing = report["missing_keys"]
-    _require_none(name, "lacks", [key for key in missing if not (new_head and key.startswith(_HEADS))])
-    _require_none(name, _RESHAPED, [key for key, *_ in report["mismatched_keys"]])
-    _require_none(name, _SURPLUS, report["unexpected_keys"])
+    require_none(name, "lacks", [key for key in missing if not (new_head and key.startswith(_HEADS))])
+    require_none(name, _RESHAPED, [key for key, *_ in report["mismatched_keys"]])
+    require_none(name, _SURPLUS, report["unexpected_keys"])
     for head, key in (("masked-token", "mlm.dense.weight"), ("next-sentence", "nsp.classifier.weight")):
         if key in missing:
             logger.info("%s has no %s head, so that head starts from random weights.", name, head)
     return model
 
 
-def load_trained(name: str | Path) -> PreTrainedModel:
-    """One of our own models, in the class that it was saved from."""
+def load_trained(name: str | Path, also_stock: bool = False) -> PreTrainedModel:
+    """One of our own models, in the class that it was saved from; or a stock classifier or tagger as one of those."""
     [architecture, *_] = read_config(name).get("architectures") or ["model of unknown class"]
+    if also_stock and has_stock_class(config := load_config(name)) and config.backbone is None:
+        model: Any = load_model(getattr(bert_hf.model, f"BertHF{head_of(config)}"), name, new_head=False)
+        complete_config(model.config, load_tokenizer(name))
+        return model
     if architecture not in AUTO_CLASSES.values():
-        raise InputError(f"{name} holds a {architecture}. Give a model that `bert-hf pretrain` or `classify` wrote.")
+        raise InputError(f"{name} holds a {architecture}. Give a model that bert-hf has trained.")
     return load_model(getattr(bert_hf.model, architecture), name, new_head=False)
 
 
@@ -173,7 +186,7 @@ def _config_with_type(name: str | Path) -> dict[str, Any]:
     saved = read_config(name)
     if "model_type" in saved:
         return saved
-    with _reading_weights(name):
+    with reading_weights(name):
         names = {key.rpartition(".")[0] for key in _read_weights(name)}
     norm = "encoder.layer.0.attention.output.LayerNorm"
     # Bare, RoBERTa and ELECTRA have BERT's weight names too. The first pads with id 1, and the second has no pooler.
@@ -200,7 +213,7 @@ def quiet_transformers() -> Iterator[None]:
         transformers_logging.set_verbosity(verbosity)
 
 
-def _require_none(name: str | Path, fault: str, keys: Collection[str]) -> None:
+def require_none(name: str | Path, fault: str, keys: Collection[str]) -> None:
     if keys:
         raise InputError(
             f"{name} {fault} {len(keys)} weight(s), such as {min(keys)}. "
@@ -210,7 +223,7 @@ def _require_none(name: str | Path, fault: str, keys: Collection[str]) -> None:
 
 def _our_weights(name: str | Path, model_type: str, config: BertHFConfig) -> dict[str, Tensor]:
     """The checkpoint's tensors under the names that they have in our models with a head."""
-    with _reading_weights(name):
+    with reading_weights(name):
         if model_type == BertHFConfig.model_type:
             weights = _read_weights(name)
             bare = not any(key.startswith("encoder.") for key in weights)
@@ -225,7 +238,7 @@ def _our_weights(name: str | Path, model_type: str, config: BertHFConfig) -> dic
 
 
 @contextmanager
-def _reading_weights(name: str | Path) -> Iterator[None]:
+def reading_weights(name: str | Path) -> Iterator[None]:
     try:
         yield
     except (OSError, RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
@@ -258,8 +271,8 @@ def _backbone_weights(name: str | Path, fields: dict[str, Any]) -> dict[str, Ten
             output_loading_info=True,
         )
     unused = (key.removeprefix(f"{backbone.base_model_prefix}.") for key in report["unexpected_keys"])
-    _require_none(name, _SURPLUS, [key for key in unused if re.match(r"(encoder\.)?layers?\.\d.*\.weight$", key)])
-    _require_none(name, _RESHAPED, [key for key, *_ in report["mismatched_keys"]])
+    require_none(name, _SURPLUS, [key for key in unused if re.match(r"(encoder\.)?layers?\.\d.*\.weight$", key)])
+    require_none(name, _RESHAPED, [key for key, *_ in report["mismatched_keys"]])
     return {
         f"encoder.backbone.{key}": tensor
         for key, tensor in backbone.state_dict().items()

@@ -1,10 +1,10 @@
-"""Writes a classifier or an encoder as one ONNX graph that takes any batch size and length."""
+"""Writes a classifier, a tagger or an encoder as one ONNX graph that takes any batch size and length."""
 
-import importlib.util
+import ast
 import io
 import logging
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable
 from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,14 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from bert_hf.convert.exporting import EXPORT_MARK, check, copy_card, input_names, write_json, write_tokenizer
+from bert_hf.convert.configs import EXPORT_MARK, head_of, input_names
+from bert_hf.convert.exporting import check, copy_card, cuts_its_input, write_json, write_tokenizer
+from bert_hf.convert.int8 import robust_layers
 from bert_hf.convert.loading import load_tokenizer, load_trained
+from bert_hf.convert.padded import OnnxModel, onnx_session, require_onnx
 from bert_hf.errors import InputError, first_line
 from bert_hf.hub.card import usage
-from bert_hf.model import BertHFForMaskedLM, BertHFForSequenceClassification
+from bert_hf.model import BertHFForMaskedLM
 
 
 class _FirstOutput(nn.Module):
@@ -29,15 +32,12 @@ class _FirstOutput(nn.Module):
         return self.model(input_ids, attention_mask, token_type_ids)[0]
 
 
-def export_onnx(name: str, folder: Path) -> tuple[str, float]:
-    """Returns what was written, and the largest difference from the source's outputs."""
-    if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime", "onnxscript"))):
-        raise InputError("ONNX export needs the extra packages: pip install 'bert-hf[onnx]'")
-    import onnxruntime
-
-    model, tokenizer = load_trained(name), load_tokenizer(name)
+def export_onnx(name: str, folder: Path, in_int8: bool = False) -> tuple[str, float]:
+    """Returns what was written, and the largest difference from the source's outputs before any quantising."""
+    require_onnx("onnx", "onnxruntime", "onnxscript")
+    model, tokenizer = load_trained(name, also_stock=True), load_tokenizer(name)
     model = model.encoder if isinstance(model, BertHFForMaskedLM) else model
-    output = "logits" if isinstance(model, BertHFForSequenceClassification) else "last_hidden_state"
+    output = "logits" if head_of(model.config) else "last_hidden_state"
     _trace(model, output).save(folder / "model.onnx")  # weights past the format's 2 GB go to model.onnx.data
 
     # Kept for its labels. With an auto_map, AutoTokenizer would offer to run code that is not there.
@@ -46,13 +46,44 @@ def export_onnx(name: str, folder: Path) -> tuple[str, float]:
     write_tokenizer(tokenizer, model.config, folder)
     copy_card(name, folder, _usage(model, output))
 
-    session = onnxruntime.InferenceSession(folder / "model.onnx", providers=["CPUExecutionProvider"])
+    exported = OnnxModel(model.config, onnx_session(folder / "model.onnx"))
+    difference = check(model, tokenizer, folder, lambda batch: [exported(batch)])
+    if not in_int8:
+        return f"ONNX ({output})", difference
+    layers = list(robust_layers(model, tokenizer, _as_onnx_runtime_rounds))
+    _quantize(folder / "model.onnx", layers)
+    return f"ONNX ({output}, with {len(layers)} linear layers in int8)", difference
 
-    def run(batch: Mapping[str, Tensor]) -> list[Tensor]:
-        outputs = session.run(None, {key: tensor.numpy() for key, tensor in batch.items()})
-        return [torch.from_numpy(array) for array in outputs]
 
-    return f"ONNX ({output})", check(model, tokenizer, folder, run)
+def _as_onnx_runtime_rounds(layer: nn.Linear) -> Callable[[Tensor], Tensor]:
+    """It gives a whole batch's inputs one scale, so more layers are too sensitive for it than for `Int8Linear`."""
+    steps = layer.weight.abs().amax(1, keepdim=True).clamp(min=1e-12) / 63
+    weight = (layer.weight / steps).round() * steps
+
+    def product(states: Tensor) -> Tensor:
+        step = (states.max().clamp(min=0) - states.min().clamp(max=0)) / 255
+        return nn.functional.linear((states / step).round() * step, weight, layer.bias)
+
+    return product
+
+
+def _quantize(path: Path, layers: list[str]) -> None:
+    """Weights get seven bits, since the file may be served on a CPU where eight would overflow."""
+    import onnx
+    from onnxruntime.quantization import quantize_dynamic
+
+    graph = onnx.load(path)
+    del graph.graph.value_info[:]  # it has the weights' shapes, and the quantiser transposes those
+    nodes = [layer + ending for layer in layers for ending in ("", "_MatMul")]  # the second is what a Gemm becomes
+    data = path.with_name(f"{path.name}.data")
+    is_large = data.exists()
+    data.unlink(missing_ok=True)
+    logging.disable(logging.WARNING)  # its advice to prepare the graph first, which it gives to the root logger
+    try:
+        options = {"per_channel": True, "reduce_range": True, "use_external_data_format": is_large}
+        quantize_dynamic(graph, path, ["MatMul"], nodes_to_quantize=nodes or ["none"], **options)
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def _trace(model: PreTrainedModel, output: str) -> Any:
@@ -78,6 +109,7 @@ def _trace(model: PreTrainedModel, output: str) -> Any:
         raise InputError(f"This model cannot be written as ONNX ({cause}). Use its folder as it is.") from error
     finally:
         exporter_log.setLevel(level)
+    _name_products(program.model.graph, model)
     # Each node carries the stack trace that made it, with local paths in it.
     for graph in (program.model.graph, *program.model.functions.values()):
         graph.metadata_props.clear()
@@ -86,10 +118,20 @@ def _trace(model: PreTrainedModel, output: str) -> Any:
     return program
 
 
+def _name_products(graph: Any, model: PreTrainedModel) -> None:
+    """A linear layer's node gets the layer's name, by which it can be chosen for int8."""
+    unnamed = {name for name, layer in model.named_modules() if isinstance(layer, nn.Linear)}
+    for node in graph:
+        scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
+        if node.op_type in ("MatMul", "Gemm") and (names := unnamed & {name.removeprefix("model.") for name in scopes}):
+            node.name = names.pop()
+            unnamed.remove(node.name)
+
+
 def _usage(model: PreTrainedModel, output: str) -> str:
     texts = '["The first text."], ["The second text."]' if len(model.config.text_columns or ()) == 2 else '["A text."]'
     remark, options = "", ", truncation=True"
-    if model.config.max_seq_length is not None:
+    if cuts_its_input(model.config):
         remark, options = " It cuts long texts itself: do not truncate them.", ""
     return usage(
         f"An ONNX graph that returns `{output}`.{remark}",

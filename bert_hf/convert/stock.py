@@ -1,22 +1,31 @@
-"""Writes a pretrained encoder as a stock transformers class, which loads with no code of ours."""
+"""Writes an encoder, a classifier or a tagger as a stock transformers class, which loads with no code of ours."""
 
+import json
 import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_MASKED_LM_MAPPING, MODEL_MAPPING, AutoConfig, BertForPreTraining, PreTrainedModel
+import transformers
+from transformers import AutoConfig, BertForPreTraining, PreTrainedModel
 
-from bert_hf.convert.exporting import EXPORT_MARK, check, copy_card, write_tokenizer
+from bert_hf.convert.configs import EXPORT_MARK, KEPT_IN_EXPORTS, OF_TEXTS, OF_TOKENS, OUR_FIELDS, head_of
+from bert_hf.convert.exporting import check, copy_card, write_json, write_tokenizer
 from bert_hf.convert.families import CLASSIC_LAYOUT, FAMILIES, MODERN_LAYOUT, POSITIONS
-from bert_hf.convert.loading import from_weights, is_classifier, load_tokenizer, load_trained, quiet_transformers
+from bert_hf.convert.loading import from_weights, load_tokenizer, load_trained, quiet_transformers
 from bert_hf.errors import InputError
-from bert_hf.hub.card import MASK_FILLING, pipeline_usage, usage
+from bert_hf.hub.card import MASK_FILLING, classifier_text, pipeline_usage, tagger_text, usage
 from bert_hf.model import BertHFConfig, BertHFModel
 from bert_hf.model.layers import sinusoids
 
 logger = logging.getLogger(__name__)
+_OTHER_WAYS = "Export it with --format onnx, or load its folder with trust_remote_code=True."
+_CLASSES = {
+    OF_TEXTS: transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    OF_TOKENS: transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,
+    None: transformers.MODEL_FOR_MASKED_LM_MAPPING,
+}
 
 
 def export_stock(name: str, folder: Path) -> tuple[str, float]:
@@ -37,21 +46,38 @@ def export_stock(name: str, folder: Path) -> tuple[str, float]:
         stock.save_pretrained(folder)
         stock = type(stock).from_pretrained(folder)
     write_tokenizer(tokenizer, model.config, folder)
+    head = head_of(model.config)
+    if head == OF_TEXTS:
+        _write_for_servers(model.config, folder)
     if isinstance(model, BertHFModel):
         how = usage("A stock encoder.", "from transformers import AutoModel", "model = AutoModel.from_pretrained(name)")
     else:
-        how = pipeline_usage(MASK_FILLING, own_code=False)
+        texts = {OF_TEXTS: classifier_text(model.config, ", truncation=True"), OF_TOKENS: tagger_text(model.config)}
+        how = pipeline_usage(texts.get(str(head), MASK_FILLING), own_code=False)
     copy_card(name, folder, how)
-    # A bare stock encoder also returns its pooler's output.
-    outputs = 1 if isinstance(model, BertHFModel) else None
-    return type(stock).__name__, check(model, tokenizer, folder, lambda batch: stock(**batch).to_tuple()[:outputs])
+    outputs = 1 if isinstance(model, BertHFModel) else None  # a bare stock encoder also returns its pooler's output
+    difference = check(model, tokenizer, folder, lambda batch: stock(**batch).to_tuple()[:outputs], head == OF_TEXTS)
+    return type(stock).__name__, difference
+
+
+def _write_for_servers(config: BertHFConfig, folder: Path) -> None:
+    """What text-embeddings-inference reads and transformers does not write.
+
+    It counts a ModernBERT's labels by `num_labels` alone, and takes the length of a text from a file of its own.
+    """
+    labels = {"num_labels": config.num_labels, "id2label": config.id2label, "label2id": config.label2id}
+    write_json(folder / "config.json", json.loads((folder / "config.json").read_bytes()) | labels)
+    write_json(folder / "sentence_bert_config.json", {"max_seq_length": config.max_seq_length})
+
+
+def stock_head_fields(config: BertHFConfig, of_tokens: bool) -> dict[str, Any]:
+    """The fields that give an encoder the head of its stock family."""
+    return FAMILIES[stock_type(config)].head_fields(None, of_tokens)
 
 
 def stock_type(config: BertHFConfig) -> str:
-    """The stock family that computes what this config does."""
-    if is_classifier(config):
-        reason = "No stock class has this classifier's head, or cuts long texts as it does"
-    elif config.backbone is not None:
+    """The stock family that computes what this config's encoder does."""
+    if config.backbone is not None:
         reason = f"This model wraps a {config.backbone['model_type']} encoder"
     elif not _differences(config, MODERN_LAYOUT):
         return "modernbert"
@@ -67,16 +93,25 @@ def stock_type(config: BertHFConfig) -> str:
     else:
         is_roberta = config.type_vocab_size == 1 and config.hidden_act == "gelu" and config.pad_token_id is not None
         return "roberta" if is_roberta else "bert"
-    raise InputError(f"{reason}. Export it with --format onnx, or load its folder with trust_remote_code=True.")
+    raise InputError(f"{reason}. {_OTHER_WAYS}")
 
 
 def to_stock(model: PreTrainedModel) -> PreTrainedModel:
-    """The stock model with the same weights: a bare encoder, one for masked tokens, or BERT with both heads."""
+    """The stock model with the same weights: a bare encoder, or one with the same heads."""
     config, model_type = model.config, stock_type(model.config)
     family = FAMILIES[model_type]
     bare = isinstance(model, BertHFModel)
     weights = model.state_dict(prefix="encoder." if bare else "")  # named as in a model with a head
     fields = family.stock_fields(config)
+    if head := head_of(config):
+        if config.stock_head != stock_head_fields(config, head == OF_TOKENS).get("stock_head"):
+            mend = "train it with --pooling stock" if head == OF_TEXTS else "train it with `bert-hf tag`"
+            raise InputError(f"No stock class has this classifier's head. For one that has, {mend}. {_OTHER_WAYS}")
+        fields |= {name: getattr(config, name) for name in ("id2label", "label2id", "problem_type")}
+        fields[OUR_FIELDS] = {name: getattr(config, name) for name in KEPT_IN_EXPORTS}
+        # A regression's head gives standardised values, and a stock class knows of no scale.
+        weights["classifier.weight"] = weights["classifier.weight"] * config.target_scale
+        weights["classifier.bias"] = weights["classifier.bias"] * config.target_scale + config.target_mean
     if config.position_embedding_type == "sinusoidal":
         weights[POSITIONS] = sinusoids(torch.arange(config.max_position_embeddings), config)
     if model_type == "bert" and not config.type_vocab_size:
@@ -89,7 +124,7 @@ def to_stock(model: PreTrainedModel) -> PreTrainedModel:
     if model_type == "bert" and getattr(model, "nsp", None) is not None:
         stock_class = BertForPreTraining
     else:
-        stock_class = (MODEL_MAPPING if bare else MODEL_FOR_MASKED_LM_MAPPING)[type(stock_config)]
+        stock_class = (transformers.MODEL_MAPPING if bare else _CLASSES[head])[type(stock_config)]
     return from_weights(stock_class, stock_config, family.stock_weights(weights, config))[0]
 
 

@@ -12,7 +12,7 @@ from bert_hf.data.rows import Rows
 
 
 def layout_for(model: Any) -> Layout:
-    if model.config.backbone is not None:
+    if not model.reads_packed:
         return "padded"
     return "gpu" if model.device.type == "cuda" else "cpu"
 

@@ -52,6 +52,8 @@ class ClassifierTokenizer:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, config: BertHFConfig) -> None:
         self.backend, self.config = text_backend(tokenizer), config
+        if config.truncation == "longest_first":  # a stock model's users may write "[SEP]" and mean the token
+            self.backend.encode_special_tokens = tokenizer.split_special_tokens
 
     def texts(self, columns: Sequence[list[str]]) -> TokenizedRows:
         return self._rows(self._table(columns), np.arange(len(columns[0])))
@@ -59,14 +61,14 @@ class ClassifierTokenizer:
     def split(self, split: Split) -> TokenizedRows:
         """Through the cache, and with the split's labels."""
         config, examples = self.config, split.examples
-        rule = config.longest_input, config.truncation, config.pair_separators
+        rule = config.longest_input, config.truncation, config.pair_separators, self.backend.encode_special_tokens
         key = digest(examples.fingerprint, self.backend.to_str(), rule)
         table = cached_map(examples.dataset, lambda batch: self._table(text_columns(batch)), key, "Tokenizing")
         return self._rows(table, split.rows, split.targets)
 
     def _table(self, columns: Sequence[list[str]]) -> pa.Table:
         encodings = _encode(self.backend, columns, self.config.longest_input or 0)
-        table = shortened(*flatten([encoding.ids for encoding in encodings]), self.config)
+        table = shortened(*flatten([encoding.ids for encoding in encodings]), self.config, len(columns) == 2)
         return table if len(columns) == 2 else table.drop_columns("first_lengths")
 
     def _rows(self, table: pa.Table, numbers: np.ndarray, labels: np.ndarray | None = None) -> TokenizedRows:

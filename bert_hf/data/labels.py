@@ -129,6 +129,11 @@ class Labels:
             classes[cell] = {known[self.key(spelling)] for spelling in written}
         return classes
 
+    def are_numbered_in(self, spellings: Iterable[str]) -> bool:
+        """Whether data with these labels gives each class by its number, as most data sets for stock models do."""
+        keys = set(map(self.key, spellings))
+        return keys <= set(map(str, range(len(self.names)))) and keys.isdisjoint(map(self.key, self.names))
+
     def key(self, spelling: str) -> str:
         """Equal for the spellings of one class: they differ by case, width, spaces or a full stop, or as 1 and 1.0."""
         if self.keep_apart:

@@ -103,6 +103,14 @@ class Packer:
             batch["labels"] = samples.labels
         if samples.next_sentence_labels is not None:
             batch["next_sentence_label"] = samples.next_sentence_labels
+        if samples.targets is not None:
+            where = np.flatnonzero(samples.targets != IGNORED)
+            # Spare places point at different tokens: one shared token would serialise the gradient's atomic adds.
+            batch["target_positions"] = np.arange(self._target_places(len(where), rows * width)) % (rows * width)
+            # One row, so that Trainer, which takes the first dimension for samples, cuts none off in evaluation.
+            batch["labels"] = np.full((1, len(batch["target_positions"])), IGNORED)
+            batch["target_positions"][: len(where)] = slots[where]
+            batch["labels"][0, : len(where)] = samples.targets[where]
         if self.layout == "padded":
             return batch | {"attention_mask": lay_out(1)}
 
@@ -112,14 +120,6 @@ class Packer:
         if (width if self.layout == "gpu" else lengths.max()) > _WIDE:
             edges = np.union1d(starts + lengths, np.arange(rows + 1) * width)
             batch["boundaries"] = np.pad(edges, (0, most_samples + rows + 1 - len(edges)), "edge")
-        if samples.targets is not None:
-            where = np.flatnonzero(samples.targets != IGNORED)
-            # Spare places point at different tokens: one shared token would serialise the gradient's atomic adds.
-            batch["target_positions"] = np.arange(self._target_places(len(where), rows * width)) % (rows * width)
-            # One row, so that Trainer, which takes the first dimension for samples, cuts none off in evaluation.
-            batch["labels"] = np.full((1, len(batch["target_positions"])), IGNORED)
-            batch["target_positions"][: len(where)] = slots[where]
-            batch["labels"][0, : len(where)] = samples.targets[where]
         return batch
 
     def _places(self, lengths: np.ndarray) -> tuple[np.ndarray, int, int]:
@@ -142,7 +142,7 @@ class Packer:
         if self.layout != "gpu":
             return round_up(max(targets, 1), 16)
         # A function of the rows alone, but for the rare batch that draws more: targets are never cut to fit.
-        expected = self.target_share * tokens
+        expected = (self.target_share or 1) * tokens  # where nothing is masked, each token has a label
         places = round_up(expected + 2 * expected**0.5, 32)
         while places < targets:
             places = round_up(places * 1.25, 32)

@@ -118,6 +118,8 @@ class TokenizedRows:
         """Without the tokens that a model which shortens its own input would drop."""
         if config.longest_input is None or self.longest <= config.longest_input:
             return self if self.window == config.window else replace(self, window=config.window)
+        if self.targets is not None:
+            raise InputError(f"A row has {self.longest} tokens and this model reads {config.longest_input}. Split it.")
         tables = [shortened(ids, lengths, config) for ids, lengths in self.input_ids.chunks()]
         table = pa.concat_tables(tables)
         first_lengths = None if self.first_lengths is None else table["first_lengths"].to_numpy()
@@ -126,10 +128,10 @@ class TokenizedRows:
         )
 
 
-def shortened(ids: np.ndarray, lengths: np.ndarray, config: BertHFConfig) -> pa.Table:
+def shortened(ids: np.ndarray, lengths: np.ndarray, config: BertHFConfig, may_be_pairs: bool = True) -> pa.Table:
     """The `input_ids` and `first_lengths` of framed texts or pairs, given flat, after the model's own truncation."""
     starts, positions = starts_of(lengths), positions_in(lengths)
-    separators = np.union1d(np.flatnonzero(ids == config.sep_token_id), starts + lengths - 1)
+    separators = np.union1d(np.flatnonzero((ids == config.sep_token_id) & may_be_pairs), starts + lengths - 1)
     first_separator = (separators[separators.searchsorted(starts)] - starts).repeat(lengths)
     kept = is_kept(positions, lengths.repeat(lengths), first_separator, config)
     return pa.table(

@@ -64,6 +64,12 @@ def pair_separators(tokenizer: PreTrainedTokenizerBase) -> int:
     )
 
 
+def tokenizer_fields(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
+    """What a config must know of its tokenizer."""
+    ids = {"pad_token_id": tokenizer.pad_token_id, "sep_token_id": tokenizer.sep_token_id}
+    return ids | {"pair_separators": pair_separators(tokenizer)}
+
+
 def spellings(tokenizer: PreTrainedTokenizerBase) -> list[str]:
     """What each token adds to a text: " film" starts a word and "ing" continues one, however the tokenizer marks it."""
     backend = tokenizer.backend_tokenizer

@@ -9,7 +9,7 @@ from typing import Any
 
 from huggingface_hub import ModelCard, ModelCardData
 
-from bert_hf.model.configuration_bert_hf import LEAST_TRANSFORMERS
+from bert_hf.model.configuration_bert_hf import LEAST_TRANSFORMERS, BertHFConfig
 
 CARD = "README.md"
 PLOTS = {"loss.png": "Training loss", "confusion_matrix.png": "Confusion matrix"}
@@ -25,11 +25,24 @@ class CardText:
 
     title: str
     pipeline_tag: str
-    example: str  # Python code for an input of the pipeline `model`
+    example: str  # Python code for the arguments of a call to the pipeline `model`
     labels: Sequence[str] = ()
 
 
 MASK_FILLING = CardText("Masked language model", "fill-mask", 'f"This film is {model.tokenizer.mask_token}."')
+
+
+def classifier_text(config: BertHFConfig, options: str = "") -> CardText:
+    example = '"A text to classify."'
+    if len(config.text_columns or ()) == 2:
+        example = '{"text": "The first text.", "text_pair": "The second text."}'
+    labels = [] if config.problem_type == "regression" else config.label_names
+    return CardText("Text classifier", "text-classification", example + options, labels)
+
+
+def tagger_text(config: BertHFConfig) -> CardText:
+    example = '"A text to tag.", aggregation_strategy="simple"'
+    return CardText("Word tagger", "token-classification", example, config.label_names)
 
 
 def write_card(

@@ -18,6 +18,7 @@ _CODE = tuple(path.name for path in Path(bert_hf.model.__file__).parent.glob("[!
 _ALLOWED = (
     *_WEIGHTS, *_CODE, *PLOTS, CARD,
     "config.json", "model.safetensors.index.json", "tokenizer.json", "tokenizer_config.json",
+    "sentence_bert_config.json",
 )  # fmt: skip
 # Needed only without a tokenizer.json. Beside one, a file of such a name may well be the user's own.
 _OLD_TOKENIZER_FILES = (

@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 from scipy.special import expit, logit, softmax
 
-from bert_hf.data.labels import MULTI_LABEL, REGRESSION
+from bert_hf.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 from bert_hf.model import BertHFConfig
 
 
-def label_names(config: BertHFConfig) -> list[str]:
-    return [config.id2label[index] for index in range(config.num_labels)]
+def problem_type_of(config: BertHFConfig) -> str:
+    """A stock config may leave it open."""
+    return config.problem_type or (REGRESSION if config.num_labels == 1 else SINGLE_LABEL)
 
 
 def decide(logits: np.ndarray, problem_type: str, threshold: float = 0.5) -> np.ndarray:
@@ -27,7 +28,7 @@ def probabilities(logits: np.ndarray, problem_type: str) -> np.ndarray:
 
 def spelled(decisions: np.ndarray, config: BertHFConfig) -> list[Any]:
     """Decisions, or true labels, as the user wrote them."""
-    names = label_names(config)
+    names = config.label_names
     if config.problem_type == REGRESSION:
         return [float(str(value)) for value in decisions]  # the shortest form of each fp32 number
     if config.problem_type == MULTI_LABEL:
@@ -44,7 +45,7 @@ def answers(
     """
     if config.problem_type == REGRESSION:
         return {"prediction": spelled(logits[:, 0], config), "score": [None] * len(logits)}
-    names, chances = label_names(config), probabilities(logits, config.problem_type)
+    names, chances = config.label_names, probabilities(logits, config.problem_type)
     if config.problem_type != MULTI_LABEL and top_k is None:
         best, scores = logits.argmax(1), chances.max(1)
         given = [names[index] if score >= (threshold or 0) else None for index, score in zip(best, scores, strict=True)]

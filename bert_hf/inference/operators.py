@@ -12,10 +12,12 @@ from torch import Tensor
 
 from bert_hf.model.kernels import FLASH_KERNEL, LINEAR_KERNEL
 
+_USUAL_TOKENS = 512
+
 
 @contextmanager
-def private_operators() -> Iterator[None]:
-    linear = LINEAR_KERNEL.set(_onednn_linear if hasattr(torch.ops.mkldnn, "_linear_pointwise") else None)
+def private_operators(reordered: "ReorderedWeights | None" = None) -> Iterator[None]:
+    linear = LINEAR_KERNEL.set(reordered or _onednn_linear if hasattr(torch.ops.mkldnn, "_linear_pointwise") else None)
     flash = FLASH_KERNEL.set(_flash_attention if hasattr(torch.ops.aten, "_flash_attention_forward") else None)
     try:
         yield
@@ -26,6 +28,24 @@ def private_operators() -> Iterator[None]:
 
 def _onednn_linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(states, weight, bias, "none", [], "")
+
+
+class ReorderedWeights:
+    """oneDNN's product on weights that are kept in its own layout, at the price of a second copy of them.
+
+    Otherwise it lays them out anew at each call, which for one short text takes longer than the product.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[Tensor, tuple[int, Tensor, Tensor]] = {}
+
+    def __call__(self, states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        version, first_row, reordered = self._known.get(weight, (-1, weight, weight))
+        # A user may have trained the model on. A change made through `.data` leaves the version as it was.
+        if version != weight._version or not torch.equal(first_row, weight[0]):
+            reordered = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_TOKENS)
+            self._known[weight] = weight._version, weight[0].clone(), reordered
+        return _onednn_linear(states, reordered, bias)
 
 
 def _flash_attention(

@@ -1,20 +1,30 @@
 """A trained model with its tokenizer: what `bert_hf.load` returns, and what `predict` and `evaluate` run on."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
 from typing import Any, ClassVar
 
 from transformers import PreTrainedTokenizerBase
 
-from bert_hf.devices import keeping_freed_memory
+from bert_hf.convert.int8 import with_int8_layers
+from bert_hf.devices import fast_dtype, keeping_freed_memory
 from bert_hf.errors import InputError
+from bert_hf.files.own_files import OwnFiles
 from bert_hf.files.reading import Source, cell_text, find_text_columns, open_table
 from bert_hf.files.reading.shard import column_batches
+from bert_hf.files.writing import refuse_overwriting_inputs
+from bert_hf.inference.operators import ReorderedWeights
+from bert_hf.inference.runner import Runner
 
+logger = logging.getLogger(__name__)
 Columns = dict[str, list[Any]]
+_CHECKED_CHARACTERS, _FEWEST_CHECKED = 10_000, 8  # of texts in fp32, so that the check costs under a second
 _FEW_TEXTS = 16  # for so few, setting the allocator and putting it back costs more than it saves
 
 
@@ -38,10 +48,37 @@ class Predictor(ABC):
     """Each task has its own kind. `columns` names the one or two columns of text that the model reads."""
 
     model_class: ClassVar[type]
+    may_read_pairs = False  # the model does not say if it reads texts or pairs, so what it is given decides
 
     def __init__(self, model: Any, tokenizer: PreTrainedTokenizerBase) -> None:
         self.model, self.tokenizer = model, tokenizer
         self.columns: list[str] = model.config.text_columns or ["text"]
+        self.runner = Runner(model, reordered=ReorderedWeights())  # whose model gives the answers
+        self._unchecked_against: Runner | None = None
+
+    def use_int8(self) -> None:
+        """The first texts are then answered in fp32 too, and the log says how many answers differ."""
+        self._unchecked_against = Runner(self.model)
+        self.runner = Runner(with_int8_layers(self.model, self.tokenizer), fast_dtype(self.model.device))
+
+    def _check_int8(self, texts: list[list[str]], found: list[Any], options: AnswerOptions) -> None:
+        exact, self._unchecked_against, fast = self._unchecked_against, None, self.runner
+        assert exact is not None
+        count = max(_FEWEST_CHECKED, _CHECKED_CHARACTERS * len(found) // sum(map(len, chain(*texts))))
+        step = -(-len(found) // count)
+        try:
+            self.runner = exact
+            expected = self.answer(self.tokenize([column[::step] for column in texts]), options)["prediction"]
+        finally:
+            self.runner = fast
+        logger.info("In int8, %s, on a sample of your first texts.", changes(expected, found[::step]))
+
+    def column_count(self, given: Sequence[Any] | None) -> int:
+        """How many texts a row has, where the user has named or passed those in `given`."""
+        return 2 if self.may_read_pairs and len(given or ()) == 2 else len(self.columns)
+
+    def text_of(self, cell: Any) -> str:
+        return cell_text(cell)
 
     @abstractmethod
     def tokenize(self, columns: Sequence[list[str]]) -> Any:
@@ -57,7 +94,8 @@ class Predictor(ABC):
 
     def answer_texts(self, items: Iterable[Any], options: AnswerOptions) -> Iterator[tuple[Columns, Columns]]:
         """Like `answer_table`, for texts; or for pairs, each as two texts or as a dict of `text` and `text_pair`."""
-        columns = ["text", "text_pair"][: len(self.columns)]
+        first = list(islice(items := iter(items), 1))
+        columns = ["text", "text_pair"][: self.column_count(_parts(first[0]) if first else None)]
 
         def cells(item: Any) -> Sequence[Any]:
             if isinstance(item, Mapping):
@@ -68,14 +106,14 @@ class Predictor(ABC):
                 raise InputError(f"This model reads {wanted}, and was given {len(item)} text(s) as one item.")
             return item
 
-        return self._answer_batches(column_batches(columns, map(cells, items)), columns, options)
+        return self._answer_batches(column_batches(columns, map(cells, chain(first, items))), columns, options)
 
     def answer_table(
         self, source: Source, named: Sequence[str] | None, options: AnswerOptions
     ) -> Iterator[tuple[Columns, Columns]]:
         """Each batch of rows, and its answers. `named` are the columns of text, if the user chose them."""
         table = open_table(source, named or self.model.config.text_columns or ())
-        columns = find_text_columns(table, named, self.columns, len(self.columns))
+        columns = find_text_columns(table, named, self.columns, self.column_count(named))
         return self._answer_batches(table.batches(), columns, options)
 
     def _answer_batches(
@@ -83,12 +121,13 @@ class Predictor(ABC):
     ) -> Iterator[tuple[Columns, Columns]]:
         """A row with no text keeps its place, and its answers are None."""
 
-        def next_tokenized() -> tuple[Columns, list[int], Any] | None:
+        def next_tokenized() -> tuple[Columns, list[int], list[list[str]], Any] | None:
             if (batch := next(batches, None)) is None:
                 return None
-            texts = [list(map(cell_text, batch[column])) for column in columns]
+            texts = [list(map(self.text_of, batch[column])) for column in columns]
             rows = [row for row, parts in enumerate(zip(*texts, strict=True)) if all(parts)]
-            return batch, rows, self.tokenize([[column[row] for row in rows] for column in texts]) if rows else None
+            texts = [[column[row] for row in rows] for column in texts]
+            return batch, rows, texts, self.tokenize(texts) if rows else None
 
         # The next batch is read and tokenized while the model works on this one.
         ready = next_tokenized()
@@ -96,12 +135,38 @@ class Predictor(ABC):
         with ThreadPoolExecutor(1) as ahead, keeping_freed_memory(self.model.device) if is_large else nullcontext():
             while ready:
                 waiting = ahead.submit(next_tokenized)
-                batch, rows, tokenized = ready
+                batch, rows, texts, tokenized = ready
                 found = self.answer(tokenized, options) if rows else {"prediction": [], "score": []}
+                if rows and self._unchecked_against:
+                    self._check_int8(texts, found["prediction"], options)
                 by_row = {name: dict(zip(rows, values, strict=True)) for name, values in found.items()}
                 count = len(batch[columns[0]])
                 yield batch, {name: [values.get(row) for row in range(count)] for name, values in by_row.items()}
                 ready = waiting.result()
+
+
+def report_folder(name: str | None, files: Sequence[str], source: Source) -> AbstractContextManager[Path | None]:
+    """Where `evaluate` writes its `files`, if anywhere. What may not be replaced is refused now, before the work."""
+    if not name:
+        return nullcontext()
+    reports = OwnFiles(Path(name).expanduser())
+    refuse_overwriting_inputs([reports.folder / file for file in files], source.files, reports.folder)
+    reports.refuse_to_replace(files)
+    return reports.writing(files[0])
+
+
+def changes(expected: list[Any], found: list[Any]) -> str:
+    """How two models' predictions for the same texts differ, in words."""
+    pairs = [pair for pair in zip(expected, found, strict=True) if pair != (None, None)]
+    if pairs and isinstance(pairs[0][0], float):
+        return f"{len(pairs):,} values changed by at most {max(abs(old - new) for old, new in pairs):.3g}"
+    return f"{sum(old != new for old, new in pairs):,} of {len(pairs):,} answers changed"
+
+
+def _parts(item: Any) -> Sequence[Any]:
+    if isinstance(item, Mapping):
+        return [item[name] for name in ("text", "text_pair") if name in item]
+    return item if isinstance(item, list | tuple) else [item]
 
 
 def as_rows(columns: Columns) -> list[dict[str, Any]]:

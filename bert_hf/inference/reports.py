@@ -14,9 +14,10 @@ from bert_hf.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 from bert_hf.files.writing import write_table
 from bert_hf.inference import metrics
 from bert_hf.inference.calibration import calibration_error, coverage_table
-from bert_hf.inference.decisions import answers, decide, label_names, probabilities, spelled
+from bert_hf.inference.decisions import answers, decide, probabilities, spelled
 from bert_hf.inference.plots import plot_confusion
-from bert_hf.model import BertHFForSequenceClassification
+from bert_hf.model import BertHFConfig
+from bert_hf.model.losses import label_losses
 
 logger = logging.getLogger(__name__)
 _MOST_MISTAKES = 200
@@ -26,16 +27,15 @@ _MOST_CLASSES_LOGGED = 40
 
 @dataclass
 class Scored:
-    model: BertHFForSequenceClassification
+    config: BertHFConfig
     split: Split
     logits: np.ndarray
 
     def __post_init__(self) -> None:
-        self.config = self.model.config
         self.labels = self.split.labels
         self.decisions = decide(self.logits, self.config.problem_type, self.config.threshold)
         self.scores = probabilities(self.logits, self.config.problem_type).max(1)
-        self.losses = self.model.sample_losses(torch.from_numpy(self.logits), torch.from_numpy(self.labels)).numpy()
+        self.losses = label_losses(self.config, torch.from_numpy(self.logits), torch.from_numpy(self.labels)).numpy()
 
     def metrics(self, known_labels: np.ndarray, prefix: str = "") -> dict[str, float]:
         values = metrics.score(self.logits, self.labels, self.config.problem_type, known_labels, self.config.threshold)
@@ -57,7 +57,7 @@ class Scored:
             write_table(folder / "mistakes.csv", [self._rows(self._mistakes(decisions)[:_MOST_MISTAKES])])
 
     def _explain_classes(self, decisions: np.ndarray, folder: Path | None) -> None:
-        names = label_names(self.config)
+        names = self.config.label_names
         table = metrics.per_class(decisions, self.labels, len(names))
         width = min(48, max(map(len, ["label", *names])))
         logger.info("%-*s precision  recall      f1  support", width, "label")

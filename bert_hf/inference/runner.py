@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from bert_hf.data.batches import Batches
 from bert_hf.data.packing import Batch
 from bert_hf.devices import autocast, inference_tokens, to_device
-from bert_hf.inference.operators import private_operators
+from bert_hf.inference.operators import ReorderedWeights, private_operators
 
 # cuDNN's attention plans for each new shape, which takes longer than a whole evaluation gains from it.
 _UNPLANNED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -52,6 +52,7 @@ class Runner:
     dtype: torch.dtype = torch.float32  # to autocast to
     team: Team | None = None
     batch_size: int | None = None  # by default, batches have a number of tokens that suits the device
+    reordered: ReorderedWeights | None = None  # for a model that is no longer being trained
 
     def collect(
         self,
@@ -67,8 +68,14 @@ class Runner:
         device = self.model.device
         rank, ranks = (self.team.rank, self.team.count) if self.team else (0, 1)
         results: dict[str, _Growing] = defaultdict(_Growing)
-        self.model.eval()
-        with torch.no_grad(), sdpa_kernel(_UNPLANNED), autocast(device, self.dtype, cache=True), private_operators():
+        if self.model.training:  # asked first, since it walks through every module
+            self.model.eval()
+        with (
+            torch.no_grad(),
+            sdpa_kernel(_UNPLANNED),
+            autocast(device, self.dtype, cache=True),
+            private_operators(self.reordered),
+        ):
             for indices in data.by_length(inference_tokens(device), self.batch_size)[rank::ranks]:
                 batch = data.batch(indices) | {"indices": indices}
                 for name, values in read(to_device(batch | annotate(batch), device)).items():

@@ -3,13 +3,20 @@
 import transformers
 
 from .configuration_bert_hf import AUTO_CLASSES, BertHFConfig
-from .modeling_bert_hf import BertHFForMaskedLM, BertHFForPreTraining, BertHFForSequenceClassification, BertHFModel
+from .modeling_bert_hf import (
+    BertHFForMaskedLM,
+    BertHFForPreTraining,
+    BertHFForSequenceClassification,
+    BertHFForTokenClassification,
+    BertHFModel,
+)
 
 __all__ = [
     "BertHFConfig",
     "BertHFForMaskedLM",
     "BertHFForPreTraining",
     "BertHFForSequenceClassification",
+    "BertHFForTokenClassification",
     "BertHFModel",
 ]
 

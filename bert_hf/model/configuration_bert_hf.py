@@ -21,6 +21,7 @@ AUTO_CLASSES = {
     "AutoModelForMaskedLM": "BertHFForMaskedLM",
     "AutoModelForPreTraining": "BertHFForPreTraining",
     "AutoModelForSequenceClassification": "BertHFForSequenceClassification",
+    "AutoModelForTokenClassification": "BertHFForTokenClassification",
 }
 
 
@@ -70,11 +71,14 @@ class BertHFConfig(PreTrainedConfig):
     from_scratch: bool = False  # pretrained by bert-hf from random weights; such encoders fine-tune at higher rates
 
     pooling: Literal["last4", "last4_mean", "cls", "mean"] = "last4"
+    # The layer that this stock family's classifier has before its last one. RoBERTa's is BERT's.
+    stock_head: Literal["bert", "distilbert", "modernbert"] | None = None
     threshold: float | int = 0.5  # with several labels a text, the probability above which one is given
     classifier_dropout: float | int = 0.0
-    # With these set, the classifier shortens its own input, so that every caller gets the same answer.
+    # With these set, the classifier shortens its own input, so that every caller gets the same answer. A tagger does
+    # not: there the length is that of the windows in which it was trained. "longest_first" is a stock tokenizer's cut.
     max_seq_length: int | None = None
-    truncation: Literal["head_tail", "head", "tail", "windows"] = "head_tail"
+    truncation: Literal["head_tail", "head", "tail", "windows", "longest_first"] = "head_tail"
     max_windows: int = 8  # with "windows", each has max_seq_length tokens. Past the last, a text loses its middle
     pair_separators: int = 1  # separator tokens between the two texts of a pair: BERT has 1, RoBERTa 2
     # Regression learns standardised targets, and answers on the scale of the real ones.
@@ -86,6 +90,10 @@ class BertHFConfig(PreTrainedConfig):
 
     pad_token_id: int | None = 0
     sep_token_id: int | None = None
+
+    @property
+    def label_names(self) -> list[str]:
+        return [self.id2label[index] for index in range(self.num_labels)]
 
     @property
     def window(self) -> int | None:

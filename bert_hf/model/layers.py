@@ -145,6 +145,20 @@ class MaskedTokenHead(nn.Module):
         return apply_linear(self.decoder, self.transform(states))
 
 
+class StockHead(nn.Module):
+    """What `config.stock_head` puts before a classifier's last layer."""
+
+    def __init__(self, config: BertHFConfig) -> None:
+        super().__init__()
+        is_modern = config.stock_head == "modernbert"
+        self.dense = nn.Linear(config.hidden_size, config.hidden_size, config.use_bias or not is_modern)
+        self.activation = ACT2FN[{"bert": "tanh", "distilbert": "relu"}.get(str(config.stock_head), config.hidden_act)]
+        self.norm = norm_for(config) if is_modern else nn.Identity()
+
+    def forward(self, states: Tensor) -> Tensor:
+        return self.norm(self.activation(apply_linear(self.dense, states)))
+
+
 class NextSentenceHead(nn.Module):
     """Class 0: the second text follows the first. Class 1: it is a random one."""
 

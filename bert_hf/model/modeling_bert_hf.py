@@ -1,7 +1,7 @@
 """The encoder and the models built on it.
 
 `forward` takes ordinary padded batches, and the packed ones of bert-hf's collators, in which several samples share a
-row. `read_packed` and `classify_packed` take only those, check nothing, and so never wait for a GPU.
+row. The methods whose names end in `_packed` take only those, check nothing, and so never wait for a GPU.
 """
 
 import os
@@ -19,13 +19,19 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AutoConfig, AutoModel, PreTrainedModel, initialization
 from transformers.dynamic_module_utils import custom_object_save
-from transformers.modeling_outputs import BaseModelOutput, MaskedLMOutput, SequenceClassifierOutput
+from transformers.modeling_outputs import (
+    BaseModelOutput,
+    MaskedLMOutput,
+    SequenceClassifierOutput,
+    TokenClassifierOutput,
+)
 from transformers.utils import ModelOutput, can_return_tuple
 
 from .attention import Attention, attention_over
 from .backbone import run_backbone
 from .kernels import compute_dtype, dropout, free_dropout_masks
-from .layers import Block, Embeddings, MaskedTokenHead, NextSentenceHead, norm_for, rotations
+from .layers import Block, Embeddings, MaskedTokenHead, NextSentenceHead, StockHead, norm_for, rotations
+from .losses import label_losses, token_loss
 from .packed import packed_batch, positions_in_samples
 from .padding import first_states, text_starts
 from .pairs import packed_differences, padded_differences
@@ -50,7 +56,11 @@ class BertHFPreTrainedModel(PreTrainedModel):
     accepts_loss_kwargs = False  # losses are means over the batch, so a plain Trainer must scale them itself
     _supports_sdpa = True
     _no_split_modules = ["Block"]
-    _keys_to_ignore_on_load_unexpected = [r"^mlm\.", r"^nsp\.", r"^classifier\."]
+    _keys_to_ignore_on_load_unexpected = [r"^mlm\.", r"^nsp\.", r"^head\.", r"^classifier\."]
+
+    @property
+    def reads_packed(self) -> bool:
+        return self.config.backbone is None
 
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
@@ -239,10 +249,7 @@ class BertHFForMaskedLM(BertHFPreTrainedModel):
 
     def _fill(self, states: Tensor, labels: Tensor | None) -> tuple[Tensor | None, Tensor]:
         logits = self.mlm(states)
-        if labels is None:
-            return None, logits
-        total = functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
-        return total / (labels != -100).sum().clamp(min=1), logits
+        return token_loss(logits, labels), logits
 
     @can_return_tuple
     def forward(
@@ -307,15 +314,16 @@ class BertHFForSequenceClassification(BertHFPreTrainedModel):
         self.encoder = BertHFModel(config)
         self.depth = min(4, config.num_hidden_layers) if config.pooling in ("last4", "last4_mean") else 1
         self.takes_means = config.pooling in ("mean", "last4_mean")  # or else the first token's states
+        self.head = StockHead(config) if config.stock_head else nn.Identity()
         self.classifier = nn.Linear(self.depth * config.hidden_size, config.num_labels)
         self.post_init()
 
     def _join(self, pooled: list[Tensor]) -> Tensor:
-        """What the head reads, [samples, depth * hidden]. `pooled` has one [samples, hidden] tensor a layer."""
+        """What the last layer reads, [samples, depth * hidden]. `pooled` has one [samples, hidden] tensor a layer."""
         if self.config.pre_norm:
             # Only the last state has been through a norm; the others differ from it tenfold in scale.
             pooled = [*(functional.layer_norm(states, states.shape[-1:]) for states in pooled[:-1]), pooled[-1]]
-        return torch.cat(pooled, -1)
+        return self.head(torch.cat(pooled, -1))
 
     def classify_pooled(self, features: Tensor) -> Tensor:
         logits = self.classifier(dropout(features, self.config.classifier_dropout if self.training else 0.0))
@@ -366,25 +374,6 @@ class BertHFForSequenceClassification(BertHFPreTrainedModel):
         """Logits, [samples, labels]."""
         return self.classify_pooled(self.pool_packed(batch))
 
-    def sample_losses(
-        self, logits: Tensor, labels: Tensor, class_weights: Tensor | None = None, label_smoothing: float = 0.0
-    ) -> Tensor:
-        """One loss a sample. With no `problem_type`, the labels' form sets it, as in the stock classes."""
-        logits, config = logits.float(), self.config
-        if config.problem_type is None:
-            classes = "multi_label_classification" if labels.is_floating_point() else "single_label_classification"
-            config.problem_type = "regression" if config.num_labels == 1 else classes
-        if config.problem_type == "regression":
-            return ((logits - labels.view_as(logits)) / config.target_scale).square().mean(-1)
-        if config.problem_type == "multi_label_classification":
-            return functional.binary_cross_entropy_with_logits(
-                logits, labels.float(), pos_weight=class_weights, reduction="none"
-            ).mean(-1)
-        labels = labels if labels.is_floating_point() else labels.flatten()  # each class's probability, or one class
-        return functional.cross_entropy(
-            logits, labels, class_weights, reduction="none", label_smoothing=label_smoothing
-        )
-
     @can_return_tuple
     def forward(
         self,
@@ -400,7 +389,7 @@ class BertHFForSequenceClassification(BertHFPreTrainedModel):
         others = kwargs | {"position_ids": position_ids, "output_hidden_states": output_hidden_states}
         if (batch := packed_batch(self.config, input_ids, token_type_ids, others)) is not None:
             logits = self.classify_packed(batch)
-            loss = None if labels is None else self.sample_losses(logits, labels).mean()
+            loss = None if labels is None else label_losses(self.config, logits, labels).mean()
             return SequenceClassifierOutput(loss=loss, logits=logits)
         inputs = _given(
             input_ids=input_ids,
@@ -416,8 +405,47 @@ class BertHFForSequenceClassification(BertHFPreTrainedModel):
         logits = self.classify_pooled(self._pool(encoded, inputs.get("attention_mask"), owned))
         every_layer = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
         return SequenceClassifierOutput(
-            loss=None if labels is None else self.sample_losses(logits, labels).mean(),
+            loss=None if labels is None else label_losses(self.config, logits, labels).mean(),
             logits=logits,
             hidden_states=encoded.hidden_states if every_layer else None,
             attentions=encoded.attentions,
         )
+
+
+class BertHFForTokenClassification(BertHFPreTrainedModel):
+    """The encoder with a label for each token. For a packed batch, `logits` is [1, labelled tokens, labels]."""
+
+    def __init__(self, config: BertHFConfig) -> None:
+        super().__init__(config)
+        self.encoder = BertHFModel(config)
+        self.head = StockHead(config) if config.stock_head else nn.Identity()
+        self.classifier = nn.Linear(config.hidden_size, config.num_labels)
+        self.post_init()
+
+    def _tag(self, states: Tensor) -> Tensor:
+        return self.classifier(dropout(self.head(states), self.config.classifier_dropout if self.training else 0.0))
+
+    def tag_packed(self, batch: Mapping[str, Tensor]) -> Tensor:
+        """Logits at the batch's `target_positions`, [targets, labels]. A backbone gets a padded batch instead."""
+        if self.reads_packed:
+            return self._tag(self.encoder.read_packed(batch, batch["target_positions"])[0])
+        encoded = self.encoder(batch["input_ids"], batch["attention_mask"], return_dict=True)
+        return self._tag(encoded.last_hidden_state.flatten(0, 1)[batch["target_positions"]])
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        labels: Tensor | None = None,
+        **kwargs: Any,
+    ) -> TokenClassifierOutput:
+        if (batch := packed_batch(self.config, input_ids, token_type_ids, kwargs)) is not None:
+            if "target_positions" not in batch:
+                raise ValueError("To pack rows for a tagger, give each token a label, and -100 to the special ones.")
+            logits = self.tag_packed(batch)[None]
+            return TokenClassifierOutput(loss=token_loss(logits, labels), logits=logits)
+        encoded = self.encoder(input_ids, attention_mask, token_type_ids, return_dict=True, **kwargs)
+        logits = self._tag(encoded.last_hidden_state)
+        return TokenClassifierOutput(token_loss(logits, labels), logits, encoded.hidden_states, encoded.attentions)

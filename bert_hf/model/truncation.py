@@ -9,12 +9,12 @@ from .configuration_bert_hf import BertHFConfig
 from .padding import take_columns
 
 
-def fit_pair(first: Any, second: Any, room: Any) -> tuple[Any, Any]:
+def fit_pair(first: Any, second: Any, room: Any, first_gets_odd_token: Any = True) -> tuple[Any, Any]:
     """The lengths that two texts keep in `room` tokens. The longer gives way first, so both survive.
 
     Takes NumPy arrays or tensors.
     """
-    first_kept = first.clip(max=(room - second).clip(min=(room + 1) // 2))
+    first_kept = first.clip(max=(room - second).clip(min=(room + first_gets_odd_token) // 2))
     return first_kept, second.clip(max=room - first_kept)
 
 
@@ -28,10 +28,10 @@ def is_kept(position: Any, length: Any, first_separator: Any, config: BertHFConf
     room = config.longest_input - 2 - pair_specials
     first = first_separator - 1
     second = length - 2 - pair_specials - first
-    first_kept, second_kept = fit_pair(first, second, room)
+    first_kept, second_kept = fit_pair(first, second, room, (first > second) | (config.truncation != "longest_first"))
 
     def is_cut(start: Any, size: Any, kept: Any) -> Any:
-        head = {"head": kept, "tail": 0}.get(config.truncation, (kept + 3) // 4)
+        head = {"head": kept, "longest_first": kept, "tail": 0}.get(config.truncation, (kept + 3) // 4)
         return (position >= start + head) & (position < start + head + size - kept)
 
     return ~(is_cut(1, first, first_kept) | is_cut(first_separator + pair_specials, second, second_kept))

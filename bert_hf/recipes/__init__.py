@@ -58,12 +58,13 @@ def with_recipe(arguments: Arguments) -> Arguments:
 
 
 def _read(arguments: RunArguments) -> dict[str, Any]:
-    job = "pretrain" if isinstance(arguments, PretrainArguments) else "classify"
+    job = type(arguments).__name__.removesuffix("Arguments").lower()
     shipped = {path.stem.partition("-")[2]: path for path in Path(__file__).parent.glob(f"{job}-*.yaml")}
     try:
         flags = yaml.safe_load(shipped.get(str(arguments.recipe), Path(str(arguments.recipe))).read_bytes())
     except OSError:
-        raise InputError(f"this is neither a file nor one of {', '.join(sorted(shipped))}.") from None
+        others = f"neither a file nor one of {', '.join(sorted(shipped))}" if shipped else "not a file"
+        raise InputError(f"this is {others}.") from None
     except yaml.YAMLError as error:
         raise InputError(f"this is not valid YAML. {error}") from error
     if not isinstance(flags, dict):

@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerBase
 from transformers.activations import ACT2FN
 
 from bert_hf.convert.loading import load_config, load_tokenizer
-from bert_hf.data.tokenizer import pair_separators, portable_copy
+from bert_hf.data.tokenizer import portable_copy
 from bert_hf.errors import InputError
 from bert_hf.model import BertHFConfig
 
@@ -66,12 +66,6 @@ def own_tokenizer(name: str, trust_remote_code: bool) -> PreTrainedTokenizerBase
     return tokenizer
 
 
-def tokenizer_fields(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
-    """What a config must know of its tokenizer."""
-    ids = {"pad_token_id": tokenizer.pad_token_id, "sep_token_id": tokenizer.sep_token_id}
-    return ids | {"pair_separators": pair_separators(tokenizer)}
-
-
 def tokenizer_for_encoder(config: BertHFConfig, tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
     """The tokenizer to save beside a pretrained model."""
     return portable_copy(tokenizer, model_input_names=_inputs(config), model_max_length=config.max_position_embeddings)
@@ -79,7 +73,14 @@ def tokenizer_for_encoder(config: BertHFConfig, tokenizer: PreTrainedTokenizerBa
 
 def tokenizer_for_classifier(config: BertHFConfig, tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
     """A classifier shortens its input itself, and reads a literal "[SEP]" as text, as it did in training."""
-    return portable_copy(tokenizer, trim=True, model_input_names=_inputs(config), split_special_tokens=True)
+    cut = {"model_max_length": config.max_seq_length} if config.stock_head else {}  # by `truncation=True`, to the same
+    return portable_copy(tokenizer, trim=True, model_input_names=_inputs(config), split_special_tokens=True, **cut)
+
+
+def tokenizer_for_tagger(config: BertHFConfig, tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+    """`pipeline` drops what lies past `model_max_length`, so that is all the encoder can read."""
+    options = {"model_max_length": config.max_position_embeddings, "split_special_tokens": True}
+    return portable_copy(tokenizer, model_input_names=_inputs(config), **options)
 
 
 def _inputs(config: BertHFConfig) -> list[str]:

@@ -99,6 +99,15 @@ def fine_tuning_epochs(samples: int, batch: int, head_is_fitted: bool) -> float:
     return float(np.clip(round(steps * batch / samples), 3, most))
 
 
+def tagging_rate(config: BertHFConfig) -> float:
+    """A label at every token steadies the gradient, so it bears a higher rate than a classifier's."""
+    return min(2.5 * fine_tuning_rate(config), 2e-3)
+
+
+def tagging_epochs(samples: int, batch: int) -> float:
+    return float(np.clip(round(400 * batch / samples), 3, 20))
+
+
 def self_training_epochs(lengths: np.ndarray, batch: int) -> float:
     """About 600 steps, or fewer where the texts are long."""
     return float(np.clip(round(min(600 * batch / len(lengths), SELF_TRAINING_TOKENS / lengths.sum())), 1, 5))

@@ -10,9 +10,9 @@ from bert_hf.data.batches import Batches
 from bert_hf.data.collators import PackingCollator
 from bert_hf.data.rows import Rows, TokenizedRows
 from bert_hf.errors import InputError
-from bert_hf.model import BertHFConfig, BertHFForMaskedLM
+from bert_hf.model import BertHFConfig, BertHFForMaskedLM, BertHFForTokenClassification
 from bert_hf.training.arguments import FastPathOptions
-from bert_hf.training.objectives import Joint, LabelLoss, MaskedTokenLoss, NextSentenceLoss, Objective
+from bert_hf.training.objectives import Joint, LabelLoss, MaskedTokenLoss, NextSentenceLoss, Objective, TagLoss
 
 
 def check_model(model: Any, args: TrainingArguments, options: FastPathOptions) -> None:
@@ -44,6 +44,10 @@ def rows_for(model: Any, collator: PackingCollator, dataset: Any) -> Rows:
 def objective_for(model: Any, data: Batches, label_smoothing: float, loss_function: Callable | None) -> Objective:
     """The loss that the model's own `forward` would give on these batches."""
     batch = data.batch(np.arange(1))
+    if isinstance(model, BertHFForTokenClassification):
+        if "target_positions" not in batch or loss_function:
+            raise InputError("A tagger needs a label for each token, -100 at special ones, and no compute_loss_func.")
+        return TagLoss(label_smoothing)
     if not isinstance(model, BertHFForMaskedLM):
         if "target_positions" in batch:
             raise InputError("A classifier needs one label a row, and these rows are masked. Use a PackingCollator.")

@@ -63,11 +63,11 @@ class Assessment:
             logits = self._validation_logits(trainer)
             calibration = self.calibration(logits)
             calibration.save_in(model)
-            self.scored = Scored(model, splits["eval"], calibration.logits(logits))
+            self.scored = Scored(model.config, splits["eval"], calibration.logits(logits))
             found = self.scored.metrics(known, "eval_")
             results |= {name: value for name, value in found.items() if name == "eval_calibration_error"}
         if "test" in splits:
-            self.scored = Scored(model, splits["test"], self._logits(trainer, "test"))
+            self.scored = Scored(model.config, splits["test"], self._logits(trainer, "test"))
             results |= self.scored.metrics(known, "test_")
         if self.scored:
             results |= self.context.processes.on_main(self._score_tfidf)

@@ -64,7 +64,7 @@ def fit_head(
     weight = torch.zeros(config.num_labels, inputs.shape[1], device=device, requires_grad=True)
     bias = torch.zeros(config.num_labels, device=device, requires_grad=True)
     is_regression = config.problem_type == REGRESSION
-    # sample_losses is a mean over the labels of a row that has several, and the penalty is meant for their sum.
+    # The loss is a mean over the labels of a row that has several, and the penalty is meant for their sum.
     labels_a_row = config.num_labels if targets.ndim == 2 else 1
     optimizer = torch.optim.LBFGS(
         [weight, bias], max_iter=_MOST_ITERATIONS, history_size=10, line_search_fn="strong_wolfe"

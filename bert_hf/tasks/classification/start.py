@@ -9,18 +9,21 @@ import torch
 from transformers import set_seed
 
 from bert_hf.arguments import ClassifyArguments
-from bert_hf.convert.loading import is_classifier, load_config, load_model, load_tokenizer
+from bert_hf.convert.configs import OF_TEXTS, has_stock_class, head_of
+from bert_hf.convert.loading import load_config, load_model, load_tokenizer
+from bert_hf.convert.stock import stock_head_fields
 from bert_hf.convert.vocabulary import change_vocabulary
 from bert_hf.data.classification import sample_lengths
 from bert_hf.data.coverage import with_missing_characters
 from bert_hf.data.labels import REGRESSION, Labels
+from bert_hf.data.tokenizer import tokenizer_fields
 from bert_hf.errors import InputError
-from bert_hf.inference.decisions import label_names
+from bert_hf.inference.decisions import problem_type_of
 from bert_hf.model import BertHFConfig, BertHFForSequenceClassification
 from bert_hf.tasks import defaults
 from bert_hf.tasks.base import Context
 from bert_hf.tasks.classification.data import LabelledData
-from bert_hf.tasks.configs import checked_length, own_tokenizer, tokenizer_fields, tokenizer_for_classifier
+from bert_hf.tasks.configs import checked_length, own_tokenizer, tokenizer_for_classifier
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +42,7 @@ class ClassifierStart:
             self.model = load_model(BertHFForSequenceClassification, checkpoint, new_head=False)
             self.tokenizer = load_tokenizer(checkpoint)
             data.split(
-                arguments, replace(found, names=label_names(self.model.config)), context.data_seed, context.choices
+                arguments, replace(found, names=self.model.config.label_names), context.data_seed, context.choices
             )
             return
 
@@ -58,13 +61,16 @@ class ClassifierStart:
         set_seed(context.seed)
         fields = self._config_fields(base, keeps_head)
         fields |= {key: context.choices.keep(key, fields[key]) for key in _READING if key in fields}
+        if fields["pooling"] == "stock":  # a flag's word for two fields
+            kept = {"stock_head": base.stock_head, "pooling": base.pooling}
+            fields |= (kept if keeps_head else _stock_head(name, base)) | {"truncation": "longest_first"}
         self.model = load_model(BertHFForSequenceClassification, name, **fields)
         change_vocabulary(self.model, self.own_tokenizer, self.extended_tokenizer)
         self.tokenizer = tokenizer_for_classifier(self.model.config, self.extended_tokenizer)
         if keeps_head:
             _copy_head(load_model(BertHFForSequenceClassification, name, new_head=False), self.model)
             logger.info("The head of %s is kept, with %d new label(s).", name, len(names) - len(known))
-        elif any(architecture.endswith("ForSequenceClassification") for architecture in base.architectures or ()):
+        elif head_of(base) == OF_TEXTS:
             logger.info("The head of %s was for other labels or another pooling, so a new one is trained.", name)
 
     def _has_like_targets(self, base: BertHFConfig) -> bool:
@@ -100,10 +106,17 @@ class ClassifierStart:
                 "target_scale": float(targets.std(dtype=np.float64)) or 1.0,
             }
         if keeps_head:
-            fields |= {key: getattr(base, key) for key in ("pooling", "truncation", "target_mean", "target_scale")}
+            fields |= {key: getattr(base, key) for key in ("truncation", "target_mean", "target_scale")}
+            fields["pooling"] = _pooling_flag(base)
             fields["max_seq_length"] = max(fields["max_seq_length"], base.max_seq_length or 0)
         given = {key: getattr(arguments, key) for key in _READING}
         fields |= {key: value for key, value in given.items() if value}
+        if fields["pooling"] == "stock":
+            if arguments.truncation not in (None, "head") or arguments.max_windows:
+                raise InputError(
+                    "With --pooling stock, a text is cut at its end. Leave out --truncation and --max_windows."
+                )
+            fields["truncation"] = "head"
         checked_length(fields["max_seq_length"], base)
         if fields["truncation"] == "windows" and is_pair:
             raise InputError("The two texts of a pair must see each other, so windows cannot read them. Cut them.")
@@ -114,11 +127,27 @@ class ClassifierStart:
         return fields
 
 
+def _stock_head(name: str, base: BertHFConfig) -> dict[str, Any]:
+    try:
+        return stock_head_fields(base, of_tokens=False)
+    except InputError:
+        raise InputError(
+            f"--pooling stock needs the layout of BERT, RoBERTa, DistilBERT or ModernBERT, and {name} has another."
+        ) from None
+
+
+def _pooling_flag(config: BertHFConfig) -> str:
+    return "stock" if config.stock_head else config.pooling
+
+
 def _known_labels(base: BertHFConfig, found: Labels, pooling: str | None) -> list[str]:
     """All labels of the model to start from, if it is a classifier whose head can serve for some of these."""
-    if not is_classifier(base) or base.problem_type != found.problem_type or pooling not in (None, base.pooling):
+    is_wanted = pooling == _pooling_flag(base) or pooling is None and not has_stock_class(base)
+    if head_of(base) != OF_TEXTS or problem_type_of(base) != found.problem_type or not is_wanted:
         return []
-    known = label_names(base)
+    if has_stock_class(base) and not base.stock_head:  # of a family whose head we cannot express
+        return []
+    known = base.label_names
     return known if len(_new_names(found, known)) < len(found.names) else []
 
 
@@ -130,5 +159,6 @@ def _new_names(found: Labels, known: list[str]) -> list[str]:
 @torch.no_grad()
 def _copy_head(source: BertHFForSequenceClassification, model: BertHFForSequenceClassification) -> None:
     """The known labels come first, in their earlier order."""
+    model.head.load_state_dict(source.head.state_dict())
     for old, new in zip(source.classifier.parameters(), model.classifier.parameters(), strict=True):
         new[: len(old)] = old

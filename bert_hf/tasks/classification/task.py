@@ -11,14 +11,15 @@ import torch
 
 from bert_hf.arguments import ClassifyArguments
 from bert_hf.convert.loading import load_model
+from bert_hf.convert.padded import OnnxModel, open_model
 from bert_hf.data.classification import ClassifierTokenizer
 from bert_hf.data.collators import PackingCollator
 from bert_hf.data.coverage import Coverage
-from bert_hf.data.labels import REGRESSION, SINGLE_LABEL
+from bert_hf.data.labels import SINGLE_LABEL
 from bert_hf.data.rows import TokenizedRows
 from bert_hf.errors import InputError, describe
 from bert_hf.files.hashes import weights_digest
-from bert_hf.hub.card import CardText
+from bert_hf.hub.card import CardText, classifier_text
 from bert_hf.model import BertHFForSequenceClassification, BertHFModel
 from bert_hf.tasks import defaults
 from bert_hf.tasks.base import ADAPTED, NOTHING_HELD_OUT, Context, Plan, Task
@@ -57,7 +58,9 @@ class Classification(Task):
         self.data = LabelledData(arguments)
         if not arguments.teacher:
             return self.data.fingerprints
-        teacher = load_model(self.model_class, arguments.teacher, new_head=False)
+        teacher = open_model(self.model_class, arguments.teacher)
+        if isinstance(teacher, OnnxModel):
+            raise InputError(f"The teacher {arguments.teacher} is an ONNX export. Give the model that it came from.")
         return self.data.fingerprints | {"teacher": weights_digest(teacher)}
 
     def plan(self, context: Context) -> list[Plan]:
@@ -223,12 +226,7 @@ class Classification(Task):
             self.assessment.scored.explain(folder)
 
     def card_text(self) -> CardText:
-        config = self.model.config
-        example = '"A text to classify."'
-        if len(config.text_columns) == 2:
-            example = '{"text": "The first text.", "text_pair": "The second text."}'
-        labels = [] if config.problem_type == REGRESSION else self.data.labels.names
-        return CardText("Text classifier", "text-classification", example, labels)
+        return classifier_text(self.model.config)
 
     def closing_lines(self, results: dict[str, float]) -> list[str]:
         return summary.closing_lines(results)

@@ -1,7 +1,7 @@
 """Learning from another classifier's answers: a large one's (--teacher), or one trained first on the labels alone."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,7 +10,9 @@ import pyarrow as pa
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from bert_hf.convert.loading import load_config, load_model, load_tokenizer
+from bert_hf.convert.configs import has_stock_class
+from bert_hf.convert.loading import load_config, load_tokenizer
+from bert_hf.convert.padded import open_model
 from bert_hf.data.cache import cached_file, digest
 from bert_hf.data.classification import ClassifierTokenizer, Split, sample_lengths
 from bert_hf.data.collators import PackingCollator
@@ -23,7 +25,7 @@ from bert_hf.files.hashes import weights_digest
 from bert_hf.files.reading import Examples
 from bert_hf.inference.baseline import WordCountModel
 from bert_hf.inference.calibration import Calibration
-from bert_hf.inference.decisions import label_names, probabilities
+from bert_hf.inference.decisions import probabilities
 from bert_hf.model import BertHFConfig, BertHFForSequenceClassification
 from bert_hf.tasks import defaults
 from bert_hf.tasks.base import Context
@@ -69,16 +71,18 @@ def lessons_for(
 def _teachers_numbers(name: str, labels: Labels, columns: int) -> list[int]:
     """For each of the student's labels, the teacher's number for it."""
     config = load_config(name)
-    theirs = [labels.key(label) for label in label_names(config)]
+    theirs = [labels.key(label) for label in config.label_names]
     if config.problem_type not in (None, labels.problem_type):
         raise InputError(f"The teacher {name} is for {config.problem_type}, and the data for {labels.problem_type}.")
     if config.text_columns and len(config.text_columns) != columns:
         raise InputError(f"The teacher {name} reads {len(config.text_columns)} text(s) a row; the data has {columns}.")
     if labels.problem_type == REGRESSION:
         return [0]
+    in_numbers = Labels(labels.problem_type, config.label_names).are_numbered_in(labels.names)
+    theirs = list(map(str, range(len(theirs)))) if has_stock_class(config) and in_numbers else theirs
     if sorted(theirs) != sorted(map(labels.key, labels.names)):
         raise InputError(
-            f"The teacher {name} has the labels {label_names(config)[:20]}, and the data has {labels.names[:20]}. "
+            f"The teacher {name} has the labels {config.label_names[:20]}, and the data has {labels.names[:20]}. "
             "Write the data's labels as the teacher does."
         )
     return [theirs.index(labels.key(label)) for label in labels.names]
@@ -97,23 +101,26 @@ class Teacher:
     def logits(self, split: Split) -> np.ndarray:
         """In the order of the student's labels. They are cached, so that a resume does not ask again."""
         order = _teachers_numbers(self.name, self.data.labels, len(split.examples.text_columns))
-        classifier, context = self.open(), self.context
-        model = classifier.model
+        context = self.context
 
         def write(path: Path) -> None:
-            model.to(context.processes.device)
             with path.open("wb") as file:
-                np.save(file, classifier.read(split, model.classify_packed, context.dtype))
+                np.save(file, classifier().read(split, classifier().model.classify_packed, context.dtype))
 
         def cached() -> np.ndarray:
-            settings = weights_digest(model), model.config.to_json_string(), context.dtype
-            key = digest(settings, split.examples.fingerprint, split.rows.tobytes())
+            key = digest(self._identity, context.dtype, split.examples.fingerprint, split.rows.tobytes())
             return np.load(cached_file(f"{key}.npy", write))
 
+        classifier = cache(self.open)
         return context.processes.on_main(cached)[:, order]
 
+    @cached_property
+    def _identity(self) -> str:
+        model = open_model(BertHFForSequenceClassification, self.name)
+        return digest(weights_digest(model), model.config.to_json_string())
+
     def open(self) -> Classifier:
-        model = load_model(BertHFForSequenceClassification, self.name, new_head=False)
+        model = open_model(BertHFForSequenceClassification, self.name, device=str(self.context.processes.device))
         return Classifier(model, load_tokenizer(self.name))
 
 

@@ -22,7 +22,6 @@ from bert_hf.data.tokenizer import text_backend
 from bert_hf.errors import InputError
 from bert_hf.files.reading import Source, read_corpus
 from bert_hf.inference.predictor import AnswerOptions, Columns, Predictor
-from bert_hf.inference.runner import Runner
 from bert_hf.model import BertHFForMaskedLM
 from bert_hf.training.evaluation import evaluate
 from bert_hf.training.objectives import MaskedTokenLoss
@@ -69,14 +68,14 @@ class MaskFiller(Predictor):
         options.refuse_any("a pretrained model")
 
         def likeliest(batch: dict[str, Tensor]) -> Tensor:
-            [states] = self.model.encoder.read_packed(batch, batch["target_positions"][: len(batch["starts"])])
+            [states] = self.runner.model.encoder.read_packed(batch, batch["target_positions"][: len(batch["starts"])])
             chances, tokens = self.model.mlm(states).float().softmax(-1).max(-1)
             return torch.stack((tokens.float(), chances), 1)
 
         best = []
         if tokenized.rows:
             data = Batches(tokenized.rows, PackingCollator(self.tokenizer), layout_for(self.model))
-            best = Runner(self.model).by_sample(data, likeliest).tolist()
+            best = self.runner.by_sample(data, likeliest).tolist()
         tokens = iter([self.tokenizer.decode([int(token)]).strip() for token, _ in best])
         scores = iter([round(chance, 6) for _, chance in best])
 
@@ -95,6 +94,6 @@ class MaskFiller(Predictor):
         segments = Segments(corpus.dataset, corpus.fingerprint, text_backend(self.tokenizer), length - 2)
         rows = CorpusRows(segments, everything, self.tokenizer, length)
         data = Batches(rows, MaskingCollator(self.tokenizer).for_evaluation(), layout_for(self.model))
-        metrics = evaluate(Runner(self.model), data, MaskedTokenLoss(), with_predictions=False).metrics
+        metrics = evaluate(self.runner, data, MaskedTokenLoss(), with_predictions=False).metrics
         coverage = Coverage.measure(self.tokenizer, sample_of_texts(corpus.dataset, np.flatnonzero(everything)))
         return {f"test_{name}": value for name, value in (metrics | {"samples": len(rows)}).items()} | coverage.report()

@@ -7,10 +7,11 @@ from bert_hf.convert.configs import checked_config
 from bert_hf.convert.loading import load_config, load_model, load_tokenizer
 from bert_hf.convert.vocabulary import change_vocabulary
 from bert_hf.data.coverage import with_missing_characters
+from bert_hf.data.tokenizer import tokenizer_fields
 from bert_hf.data.tokenizer_training import TokenizerSettings, train_tokenizer
 from bert_hf.model import BertHFConfig, BertHFForPreTraining
 from bert_hf.tasks import defaults
-from bert_hf.tasks.configs import checked_length, overrides, own_tokenizer, tokenizer_fields
+from bert_hf.tasks.configs import checked_length, overrides, own_tokenizer
 from bert_hf.tasks.pretraining.data import Texts
 
 

@@ -5,6 +5,7 @@ from bert_hf.training.objectives.base import Joint, Objective, StateObjective
 from bert_hf.training.objectives.labels import LabelLoss
 from bert_hf.training.objectives.masked_tokens import MaskedTokenLoss
 from bert_hf.training.objectives.next_sentence import NextSentenceLoss
+from bert_hf.training.objectives.tags import TagLoss
 from bert_hf.training.objectives.topics import TopicLoss, Topics
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "NextSentenceLoss",
     "Objective",
     "StateObjective",
+    "TagLoss",
     "TopicLoss",
     "Topics",
 ]

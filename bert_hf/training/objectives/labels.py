@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers.modeling_outputs import SequenceClassifierOutput
 
+from bert_hf.model.losses import label_losses
 from bert_hf.training.objectives.base import Batch, Objective
 
 
@@ -57,7 +58,7 @@ class LabelLoss(Objective):
 
     def _sum(self, model: Any, logits: Tensor, labels: Tensor, *options: Any) -> Tensor:
         if self.function is None:
-            return model.sample_losses(logits, labels, *options).sum()
+            return label_losses(model.config, logits, labels, *options).sum()
         # It returns a mean, whether it divides by the count that it is given or by the batch's own.
         outputs = SequenceClassifierOutput(logits=logits.float())
         return self.function(outputs, labels, num_items_in_batch=len(labels)) * len(labels)

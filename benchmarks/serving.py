@@ -1,0 +1,142 @@
+"""Serving a classifier on the CPU, beside `pipeline` and ONNX Runtime: many texts, one text, and the first answer."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks import inputs, quality
+from benchmarks.jobs import Job, keep_freed_memory
+
+MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+_STUDENT = "sentence-transformers/all-MiniLM-L6-v2"
+_ONE_TEXT = "A warm and funny film, though a little too long."
+# The file, how many of its rows are read and how many times over, and the batch size at which stock is fastest
+_TEXTS = {"SST-2": ("sst2/dev.tsv*", 872, 3, 16), "IMDB": ("imdb/test.csv*", 2000, 1, 1)}
+Answer = Callable[[list[str]], list[int]]
+
+
+def _ours(model: str, _: int, dtype: str = "float32") -> Answer:
+    import bert_hf
+
+    loaded = bert_hf.load(model, dtype=dtype, use_cpu=True)
+    return lambda texts: [row["prediction"] in ("POSITIVE", "1") for row in loaded.predict(texts)]
+
+
+def _in_order_of_length(answer: Answer) -> Answer:
+    def sorted_answer(texts: list[str]) -> list[int]:
+        order = np.argsort(list(map(len, texts)))
+        return np.array(answer([texts[index] for index in order]))[order.argsort()].tolist()
+
+    return sorted_answer
+
+
+def _pipeline(model: str, batch: int) -> Answer:
+    import transformers
+
+    keep_freed_memory()
+    piped = transformers.pipeline("text-classification", model, device="cpu", batch_size=batch, truncation=True)
+    return _in_order_of_length(lambda texts: [row["label"] == "POSITIVE" for row in piped(texts)])
+
+
+def _onnx_runtime(folder: str, batch: int, file: str) -> Answer:
+    import onnxruntime
+    from tokenizers import Tokenizer
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    session, tokenizer = (
+        onnxruntime.InferenceSession(Path(folder, file), options),
+        Tokenizer.from_file(f"{folder}/tokenizer.json"),
+    )
+    tokenizer.enable_truncation(512)
+
+    def answer(texts: list[str]) -> list[int]:
+        rows, answers = [encoding.ids for encoding in tokenizer.encode_batch_fast(texts)], np.zeros(len(texts), int)
+        for chosen in np.split(np.argsort(list(map(len, rows))), range(batch, len(rows), batch)):
+            ids = np.array([rows[index] + [0] * (len(rows[chosen[-1]]) - len(rows[index])) for index in chosen])
+            answers[chosen] = session.run(None, {"input_ids": ids, "attention_mask": np.sign(ids)})[0].argmax(1)
+        return answers.tolist()
+
+    return answer
+
+
+def export_stock_onnx(folder: str) -> dict[str, float]:
+    """As ONNX Runtime's guide to transformers has it: export, fuse, and quantise dynamically."""
+    import onnx
+    import transformers
+    from onnxruntime.quantization import quantize_dynamic
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(MODEL, attn_implementation="eager")
+    transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
+    names, example = ["input_ids", "attention_mask"], tuple(torch.ones(2, 7, dtype=torch.long) for _ in range(2))
+    shapes = [{0: "batch", 1: "length"}] * 2
+    torch.onnx.export(model, example, input_names=names, dynamic_shapes=shapes).save(f"{folder}/plain.onnx")
+    fused = optimize_model(f"{folder}/plain.onnx", "bert", model.config.n_heads, model.config.dim)
+    del fused.model.graph.value_info[:]
+    fused.save_model_to_file(f"{folder}/fp32.onnx")
+    options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
+    quantize_dynamic(f"{folder}/fp32.onnx", f"{folder}/int8.onnx", per_channel=True, extra_options=options)
+    return fused.get_fused_operator_statistics()
+
+
+def serve(kind: str, model: str, data: str, name: str | None, options: dict[str, str]) -> dict[str, float]:
+    """Texts a second and accuracy on the data `name`, with tokenizing, once warm. With no name, one answer."""
+    pattern, count, times, batch = _TEXTS[name or "SST-2"]
+    answer = {"ours": _ours, "pipeline": _pipeline, "onnx": _onnx_runtime}[kind](model, batch, **options)
+    answer([_ONE_TEXT])
+    if name is None:
+        return {}
+    found = quality.examples(inputs.Paths(Path(data), Path()), pattern).dataset
+    found = found.select(np.random.default_rng(0).permutation(len(found))[:count])
+    texts, labels = found["text"][:] * times, [cell[0] in ("1", "positive") for cell in found["label"]] * times
+    start = time.perf_counter()
+    right = np.equal(answer(texts), labels)
+    results = {"texts_per_second": len(texts) / (time.perf_counter() - start), "accuracy": float(right.mean())}
+    if name == "SST-2":
+        start = time.perf_counter()
+        for text in texts[:100]:
+            answer([text])
+        results["ms_for_one_text"] = 10 * (time.perf_counter() - start)
+    return results
+
+
+def distil(data: str, folder: str) -> dict[str, float]:
+    import bert_hf
+
+    files = inputs.Paths(Path(data), Path()).find("sst2/train.tsv*")
+    flags = {"teacher": MODEL, "pooling": "stock", "num_train_epochs": 1, "validation_split_percentage": 1}
+    return bert_hf.classify(files, model_name_or_path=_STUDENT, output_dir=folder, **flags).metrics
+
+
+def run(paths: inputs.Paths, part: str) -> dict[str, Any]:
+    """`part` is short, long or student."""
+    stock, student = paths.work / "stock-onnx", paths.work / "student"
+    if not (stock / "int8.onnx").exists():
+        Job(paths.work, "export stock", export_stock_onnx, folder=stock).result()
+    contenders: dict[str, tuple[str, Any, dict[str, str]]] = {
+        "ONNX Runtime, int8": ("onnx", stock, {"file": "int8.onnx"}),
+        "bert-hf, int8": ("ours", MODEL, {"dtype": "int8"}),
+        "ONNX Runtime, fp32": ("onnx", stock, {"file": "fp32.onnx"}),
+        "bert-hf, fp32": ("ours", MODEL, {}),
+        "pipeline": ("pipeline", MODEL, {}),
+    }
+    if part == "student":
+        if not (student / "all_results.json").exists():
+            Job(paths.work, "distil", distil, data=paths.data, folder=student).result()
+        contenders = dict(list(contenders.items())[:1]) | {"student, int8": ("ours", student, {"dtype": "int8"})}
+    name, table = "IMDB" if part == "long" else "SST-2", {}
+    if part == "long":  # it is slower than ONNX Runtime, and would take ten minutes to show it again
+        del contenders["pipeline"]
+    for contender, (kind, model, options) in contenders.items():
+        call = {"kind": kind, "model": model, "data": paths.data, "options": options}
+        table[contender] = Job(paths.work, contender, serve, name=name, **call).result()
+        table[contender].pop("process_seconds", None)
+        if part == "short" and kind != "onnx":
+            cold = Job(paths.work, contender, serve, name=None, **call).result()
+            table[contender]["seconds_to_first_answer"] = cold["process_seconds"]
+    return {f"Serving, {part}: {name}": table}

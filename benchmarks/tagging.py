@@ -1,0 +1,88 @@
+"""`bert-hf tag` beside a well-set stock script, from start to exit. Both validate each epoch and keep the best."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from benchmarks import inputs
+from benchmarks.jobs import DEVICE, ON_GPU, Job, keep_freed_memory
+from bert_hf.devices import fast_dtype
+
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+_STOCK_RATES, _STOCK_EPOCHS = (1.5e-4, 3e-4), 3
+
+
+def ours(files: dict[str, str]) -> dict[str, float]:
+    from bert_hf import tag
+
+    held_out = {"validation_file": files["dev"], "test_file": files["test"]}
+    found = tag(files["train"], model_name_or_path=ENCODER, output_dir=tempfile.mkdtemp(), **held_out).metrics
+    return {"score": found["test_f1"], "validation": found["eval_f1"], "baseline": found["test_baseline_f1"]}
+
+
+def stock(files: dict[str, str], rate: float) -> dict[str, float]:
+    """Each word's first token is labelled, and batches are grouped by length."""
+    import datasets
+    import torch
+    import transformers
+    from seqeval.metrics import f1_score
+
+    from bert_hf.files.reading.conll import conll_sentences
+
+    keep_freed_memory()
+    transformers.set_seed(inputs.SEED)
+    splits = {name: list(conll_sentences(Path(file), None, None, None)) for name, file in files.items()}
+    names = sorted({tag for _, _, tags in splits["train"] for tag in tags})
+    tokenizer = transformers.AutoTokenizer.from_pretrained(ENCODER)
+
+    def tokenized(split: str) -> datasets.Dataset:
+        rows = splits[split] if split == "train" else sorted(splits[split], key=lambda row: len(row[1]))
+        batch, labels = tokenizer([words for _, words, _ in rows], is_split_into_words=True, truncation=True), []
+        for index, (_, _, tags) in enumerate(rows):
+            pairs = zip([None, *batch.word_ids(index)], batch.word_ids(index), strict=False)
+            labels.append([-100 if word in (None, before) else names.index(tags[word]) for before, word in pairs])
+        return datasets.Dataset.from_dict({**batch, "labels": labels})
+
+    def score(found: Any) -> dict[str, float]:
+        rows = list(zip(found.label_ids, found.predictions.argmax(-1), strict=True))
+        true, given = ([[names[tag] for tag in row[side][row[0] != -100]] for row in rows] for side in (0, 1))
+        return {"f1": f1_score(true, given)}
+
+    model = transformers.AutoModelForTokenClassification.from_pretrained(
+        ENCODER, num_labels=len(names), attn_implementation="sdpa" if ON_GPU else "eager"
+    )
+    args = transformers.TrainingArguments(
+        tempfile.mkdtemp(),
+        learning_rate=rate,
+        num_train_epochs=_STOCK_EPOCHS,
+        per_device_train_batch_size=16,
+        per_device_eval_batch_size=32,
+        warmup_steps=0.1,
+        weight_decay=0.01,
+        train_sampling_strategy="group_by_length",
+        eval_strategy="epoch",
+        save_strategy="epoch",
+        save_only_model=True,
+        load_best_model_at_end=True,
+        metric_for_best_model="f1",
+        use_cpu=not ON_GPU,
+        bf16=fast_dtype(DEVICE) == torch.bfloat16,
+        disable_tqdm=True,
+    )
+    collator = transformers.DataCollatorForTokenClassification(tokenizer)
+    trainer = transformers.Trainer(model, args, collator, tokenized("train"), tokenized("dev"), compute_metrics=score)
+    trainer.train()
+    trainer.save_model()
+    return {"score": trainer.predict(tokenized("test")).metrics["test_f1"], "validation": trainer.state.best_metric}
+
+
+def run(paths: inputs.Paths) -> dict[str, Any]:
+    """Of stock's runs, the one that is better on the validation file counts."""
+    tables = {}
+    for name in ("wnut17", "ncbi_disease"):
+        files = {split: paths.find(f"{name}/{split}.conll*")[0] for split in ("train", "dev", "test")}
+        table = {"bert-hf": Job(paths.work, "tag", ours, files=files).result()}
+        for rate in _STOCK_RATES:
+            table[f"stock, rate {rate}"] = Job(paths.work, "stock tagger", stock, files=files, rate=rate).result()
+        tables[f"Tagging, {name}"] = table
+    return tables

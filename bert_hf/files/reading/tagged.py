@@ -1,0 +1,117 @@
+"""Sentences with a tag for each word: CoNLL files, and tables whose cells are lists."""
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from bert_hf.errors import InputError
+from bert_hf.files.reading.cache import cached_rows
+from bert_hf.files.reading.cells import cell_list, cell_text
+from bert_hf.files.reading.columns import LABEL_FLAG, TEXT_FLAG
+from bert_hf.files.reading.conll import Sentence, conll_sentences
+from bert_hf.files.reading.files import TABLE_SUFFIXES, first_lines, format_suffix
+from bert_hf.files.reading.shard import Shard, column_batches
+from bert_hf.files.reading.source import Source
+from bert_hf.files.reading.tables import open_shard
+
+_WORD_NAMES = ("tokens", "words", "text", "sentence")
+_TAG_NAMES = ("ner_tags", "tags", "labels", "label", "ner", "upos")  # of several columns, the first of these is taken
+
+
+@dataclass(frozen=True)
+class TaggedTexts:
+    """`dataset` has the lists `words` and `tags`, the words joined as `text`, and `row` (its number in its file)."""
+
+    dataset: Any
+    fingerprint: str
+    skipped: dict[str, int]
+    file_names: list[str]
+    file_ends: list[int]  # the index after each file's last sentence
+
+    def place(self, index: int) -> str:
+        """The file and row of a sentence, for a message."""
+        return f"{self.file_names[bisect_right(self.file_ends, index)]}, row {self.dataset[int(index)]['row']}"
+
+
+def read_tagged(source: Source, word_columns: Sequence[str] | None, tag_column: str | None) -> TaggedTexts:
+    word_column, *others = word_columns or (None,)
+    if others:
+        raise InputError(f"Tagging reads one column of words: give one name to {TEXT_FLAG}.")
+    options = ["tagged", word_column, tag_column]
+    found = cached_rows(source, options, lambda: _TaggedReader(source, word_column, tag_column))
+    return TaggedTexts(**found, file_names=[str(origin) for origin in source.origins()])
+
+
+class _TaggedReader:
+    schema = pa.schema(
+        {"text": pa.string(), "words": pa.list_(pa.string()), "tags": pa.list_(pa.string()), "row": pa.int64()}
+    )
+
+    def __init__(self, source: Source, word_column: str | None, tag_column: str | None) -> None:
+        self.source, self.word_column, self.tag_column = source, word_column, tag_column
+        self.skipped = Counter(source.found.skipped)
+        self.file_ends: list[int] = []
+
+    def details(self) -> dict[str, Any]:
+        return {"skipped": dict(+self.skipped), "file_ends": self.file_ends}
+
+    def batches(self) -> Iterator[dict[str, list[Any]]]:
+        return column_batches(self.schema.names, self._rows())
+
+    def _rows(self) -> Iterator[tuple[Any, ...]]:
+        count = 0
+        for origin in self.source.origins():
+            for number, words, tags in self._sentences(origin):
+                words, tags = list(map(cell_text, words)), list(map(cell_text, tags))
+                if len(words) != len(tags):
+                    raise InputError(
+                        f"{origin}, row {number}: there are {len(words)} word(s) and {len(tags)} tag(s). "
+                        "Give each word one tag."
+                    )
+                if not all(tags):
+                    raise InputError(f"{origin}, row {number}: word {tags.index('') + 1} has no tag. Give it one.")
+                self.skipped["rows with no words"] += not words
+                if words:
+                    count += 1
+                    yield " ".join(words), words, tags, number
+            self.file_ends.append(count)
+        if not count:
+            raise InputError(f"{self.source}: no row has words.")
+
+    def _sentences(self, origin: Path | Source) -> Iterator[Sentence]:
+        if isinstance(origin, Path) and origin.is_file() and self._has_a_word_a_line(origin):
+            yield from conll_sentences(origin, self.source.encoding, self.word_column, self.tag_column)
+            return
+        shard = open_shard(self.source, origin, [name for name in (self.word_column, self.tag_column) if name])
+        word = _list_column(shard, self.word_column, _WORD_NAMES, TEXT_FLAG)
+        tag = _list_column(shard, self.tag_column, _TAG_NAMES, LABEL_FLAG, besides=word)
+        for number, cells in shard.data_rows(self.skipped):
+            words, tags = ([] if cells[at] in (None, "") else cell_list(cells[at]) for at in (word, tag))
+            if words is None or tags is None:
+                raise InputError(f"{shard.name}, row {number}: the words and the tags must each be a list.")
+            yield number, words, tags
+
+    def _has_a_word_a_line(self, path: Path) -> bool:
+        """A .tsv file may be either. As a table, its first row of data has a list of words."""
+        if format_suffix(path) != ".tsv":
+            return format_suffix(path) not in TABLE_SUFFIXES
+        return not any(line.count("[") > 1 for line in first_lines(path, self.source.encoding)[1:2])
+
+
+def _list_column(shard: Shard, name: str | None, usual: Sequence[str], flag: str, besides: int | None = None) -> int:
+    if name:
+        return shard.position(name, flag)
+    columns = enumerate(shard.sample.values())
+    lists = [position for position, cells in columns if position != besides and any(map(cell_list, cells))]
+    found = [position for position in map(shard.find, usual) if position in lists][:1] or lists
+    if len(found) != 1:
+        raise InputError(
+            f"{shard.name} needs a column with a list of words, and one with a list of tags. Its columns are "
+            f"{shard.columns}: choose with {flag}."
+        )
+    return int(found[0] or 0)
