@@ -159,6 +159,7 @@ class TagArguments(FineTuningArguments):
     text_column_names: list[str] | None = flag("The column of words. In a CoNLL file its number (default: 1).")
     label_column_name: str | None = flag("The column of tags. In a CoNLL file its number (default: the last).")
     tag_names: list[str] | None = flag("Where the tags are numbers, their names in order.")
+    freeze_embeddings: bool | None = flag("Leave the token embeddings as they are (default: for a Hub encoder).")
 
 
 @dataclass(kw_only=True)

@@ -33,7 +33,7 @@ def rough_flops(device: torch.device, dtype: torch.dtype) -> float:
 
 def inference_tokens(device: torch.device) -> int:
     """Tokens in a batch with no gradients: enough to fill a GPU; on a CPU, few enough to stay in its caches."""
-    return 32768 if device.type == "cuda" else 2048
+    return 32768 if device.type == "cuda" else 1024
 
 
 def autocast(device: torch.device, dtype: torch.dtype, cache: bool = False) -> torch.autocast:

@@ -135,6 +135,8 @@ class Packer:
             return starts_of(lengths), 1, round_up(lengths.sum(), 64)
         # Wider rows leave fewer gaps, and cost more attention: about a 2,000th of a token's work for each column.
         widths = {round_up(longest, 8) * factor for factor in (1, 2, 3)}
+        if lengths.min() > 0.8 * longest:  # as in inference, which sorts by length: a row for each leaves no gaps
+            widths.add(longest)
         layouts = [(*place(lengths, width), width) for width in sorted(widths)]
         return min(layouts, key=lambda layout: layout[1] * layout[2] * (2000 + layout[2]))
 

@@ -104,8 +104,13 @@ def tagging_rate(config: BertHFConfig) -> float:
     return min(2.5 * fine_tuning_rate(config), 2e-3)
 
 
+def tagging_batch(samples: int) -> int:
+    return 16 if samples < 10_000 else 32
+
+
 def tagging_epochs(samples: int, batch: int) -> float:
-    return float(np.clip(round(400 * batch / samples), 3, 20))
+    """Two, or more for a small set."""
+    return float(np.clip(round(400 * batch / samples), 2, 20))
 
 
 def self_training_epochs(lengths: np.ndarray, batch: int) -> float:

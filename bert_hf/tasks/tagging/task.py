@@ -90,6 +90,9 @@ class Tagging(Task):
         sample = sample_of_texts(self.texts["train"].dataset, splits["train"][1])
         self.model, tokenizer = in_turn(lambda: self._start(context, splits["train"][1], sample))
         config = self.model.config
+        # A Hub encoder's table is much of each step, and tuning it moves only the words that training happens to show.
+        is_frozen = context.choices.keep("freeze_embeddings", not config.from_scratch)
+        self.model.get_input_embeddings().requires_grad_(not is_frozen)
         self.tags = Tags(config.label_names)
         self.splits = {
             key: Sentences(self.texts[name], rows, [self.true[name][row] for row in rows], self.tags)
@@ -101,7 +104,7 @@ class Tagging(Task):
         self.given: dict[str, list[list[str]]] = {}  # the final model's answers, by split
 
         metrics = ["f1", "precision", "recall", "accuracy"] if self.tags.mark_entities else ["accuracy"]
-        batch = defaults.fine_tuning_batch(len(self.rows["train"]))
+        batch = defaults.tagging_batch(len(self.rows["train"]))
         training = {
             **defaults.FINE_TUNING,
             "learning_rate": defaults.tagging_rate(config),
