@@ -1,5 +1,6 @@
 """The `bert-hf` command."""
 
+import gc
 import importlib
 import io
 import json
@@ -7,7 +8,8 @@ import logging
 import logging.handlers
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 from bert_hf import arguments
 from bert_hf.errors import InputError, RunStopped, closing_logger
@@ -24,6 +26,17 @@ COMMANDS = {
     "push": arguments.PushArguments,
     "demo": arguments.DemoArguments,
 }
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Importing torch makes a million objects that last. Searching them for garbage slows the start and the exit."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def main(words: Sequence[str] | None = None) -> None:
@@ -43,8 +56,10 @@ def main(words: Sequence[str] | None = None) -> None:
     closing = logging.handlers.MemoryHandler(100, logging.CRITICAL, logging.StreamHandler())
     closing_logger.handlers, closing_logger.propagate = [closing], False
     try:
-        parsed = COMMANDS[name](**parse_flags(COMMANDS[name], flags, f"bert-hf {name}"))
-        result = getattr(importlib.import_module(f"bert_hf.commands.{name}"), name)(parsed)
+        with _without_collecting() if words is None else nullcontext():
+            parsed = COMMANDS[name](**parse_flags(COMMANDS[name], flags, f"bert-hf {name}"))
+            command = getattr(importlib.import_module(f"bert_hf.commands.{name}"), name)
+        result = command(parsed)
         # A person has the closing lines, and all_results.json. A program that reads the output gets the JSON.
         is_summed_up = closing.buffer and sys.stdout.isatty()
         if result is not None and not is_summed_up and logger.isEnabledFor(logging.INFO):

@@ -12,15 +12,18 @@ from bert_hf.files.reading.columns import NoLabelColumn, find_text_columns
 from bert_hf.files.reading.corpus import CorpusReader
 from bert_hf.files.reading.examples import ExampleReader
 from bert_hf.files.reading.tables import is_plain_text
+from bert_hf.files.reading.tagged import TaggedReader, looks_tagged
 
 _SHOWN_ROWS = 5
 _SHOWN_CHARACTERS = 200
 
 
 def inspect(arguments: InspectArguments) -> dict[str, Any]:
-    """Describes labelled rows as `classify` would read them, and anything else as `pretrain` would."""
+    """Describes labelled rows as `classify` or `tag` would read them, and anything else as `pretrain` would."""
     source = arguments.training_source()
     names = arguments.text_column_names or []
+    if looks_tagged(source):
+        return _describe_tagged(TaggedReader(source, names[0] if names else None, arguments.label_column_name))
     needs_labels = arguments.label_column_name or arguments.problem_type
     if not needs_labels and any(is_plain_text(source, origin) for origin in source.origins()):
         return _describe_text_files(source, names, arguments)
@@ -59,6 +62,18 @@ def _describe_corpus(source: Source, names: list[str]) -> dict[str, Any]:
         shown = zip(batch["text"][: _SHOWN_ROWS - len(first_rows)], batch["document"], strict=False)
         first_rows += [{"text": _shortened(text), "document": document} for text, document in shown]
     return {**totals, **reader.details(), "first_rows": first_rows}
+
+
+def _describe_tagged(reader: TaggedReader) -> dict[str, Any]:
+    rows, counts = 0, Counter[str]()
+    first_rows: list[str] = []
+    for batch in reader.batches():
+        rows += len(batch["tags"])
+        counts.update(tag for tags in batch["tags"] for tag in tags)
+        shown = zip(batch["words"][: _SHOWN_ROWS - len(first_rows)], batch["tags"], strict=False)
+        first_rows += [_shortened(" ".join(map("/".join, zip(*row, strict=True)))) for row in shown]
+    found = {"rows": rows, "words": counts.total(), "tag_counts": dict(counts.most_common())}
+    return found | {"skipped": dict(+reader.skipped), "first_rows": first_rows}
 
 
 def _describe_examples(reader: ExampleReader, arguments: InspectArguments) -> dict[str, Any]:

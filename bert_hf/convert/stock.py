@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, BertForPreTraining, PreTrainedModel
+from transformers import AutoConfig, PreTrainedModel
 
 from bert_hf.convert.configs import EXPORT_MARK, KEPT_IN_EXPORTS, OF_TEXTS, OF_TOKENS, OUR_FIELDS, head_of
 from bert_hf.convert.exporting import check, copy_card, write_json, write_tokenizer
@@ -122,7 +122,7 @@ def to_stock(model: PreTrainedModel) -> PreTrainedModel:
         stock_config.update(_older_modernbert_fields(config))
 
     if model_type == "bert" and getattr(model, "nsp", None) is not None:
-        stock_class = BertForPreTraining
+        stock_class = transformers.BertForPreTraining
     else:
         stock_class = (transformers.MODEL_MAPPING if bare else _CLASSES[head])[type(stock_config)]
     return from_weights(stock_class, stock_config, family.stock_weights(weights, config))[0]

@@ -30,7 +30,8 @@ def find_words(text: str) -> Spans:
 
 def as_text(words: Sequence[str]) -> tuple[str, Spans]:
     """The words as they would be written, since to most tokenizers "," and " ," are different tokens."""
-    parts, spans, end = [], [], 0
+    spans: Spans = []
+    parts, end = [], 0
     for before, word in zip(["", *words], words, strict=False):
         gap = "" if not spans or word in _CLOSING and before[-1:].isalnum() else " "
         parts += [gap, word]

@@ -79,8 +79,10 @@ def tokenizer_for_classifier(config: BertHFConfig, tokenizer: PreTrainedTokenize
 
 def tokenizer_for_tagger(config: BertHFConfig, tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
     """`pipeline` drops what lies past `model_max_length`, so that is all the encoder can read."""
-    options = {"model_max_length": config.max_position_embeddings, "split_special_tokens": True}
-    return portable_copy(tokenizer, model_input_names=_inputs(config), **options)
+    longest = config.max_position_embeddings
+    return portable_copy(
+        tokenizer, model_input_names=_inputs(config), model_max_length=longest, split_special_tokens=True
+    )
 
 
 def _inputs(config: BertHFConfig) -> list[str]:

@@ -41,7 +41,9 @@ def fit_topics(topics: Topics, tokens: np.ndarray, documents: np.ndarray) -> Non
         # The second part keeps the directions apart where there are fewer documents than topics.
         return torch.from_numpy(profiles.T @ of_documents) + 1e-3 * directions
 
-    vectors = main_directions(spread_along, *topics.vectors.shape, rounds=4) * torch.from_numpy(weights)[:, None]
+    vectors = (
+        main_directions(spread_along, size, topics.vectors.shape[1], rounds=4) * torch.from_numpy(weights)[:, None]
+    )
     shares = torch.from_numpy(np.bincount(terms[counted], minlength=size) / counted.sum()).float()
     vectors = (vectors - shares @ vectors) * (shares > 0)[:, None]
     topics.vectors.copy_(vectors / (shares @ vectors.square().sum(1)).sqrt().clamp(min=1e-12))

@@ -9,6 +9,8 @@ import pandas as pd
 import pytest
 from seqeval.metrics import classification_report
 
+from bert_hf.arguments import InspectArguments
+from bert_hf.commands.inspect import inspect
 from bert_hf.data.ragged import IGNORED
 from bert_hf.data.tags import Tags, as_bio, entities, written_tags
 from bert_hf.data.words import WordTokenizer, as_text, find_words
@@ -52,6 +54,13 @@ def read(tmp_path, name, text, *columns):
 def test_every_form_gives_the_same_words_and_tags(tmp_path, name):
     found = read(tmp_path, name, FILES[name]).dataset
     assert (found["words"][:], found["tags"][:]) == (WORDS, TAGS)
+
+
+@pytest.mark.parametrize("name", ["tabs.conll", "rows.jsonl"])
+def test_inspect_shows_the_tags(tmp_path, name):
+    (tmp_path / name).write_bytes(FILES[name].encode())
+    found = inspect(InspectArguments(train_file=[tmp_path / name]))
+    assert (found["rows"], found["tag_counts"]["O"], found["first_rows"][1]) == (2, 5, '"/O Kano/B-LOC 1/O')
 
 
 def test_columns_are_chosen_by_number_or_name(tmp_path):

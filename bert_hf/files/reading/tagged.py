@@ -14,11 +14,12 @@ from bert_hf.files.reading.cache import cached_rows
 from bert_hf.files.reading.cells import cell_list, cell_text
 from bert_hf.files.reading.columns import LABEL_FLAG, TEXT_FLAG
 from bert_hf.files.reading.conll import Sentence, conll_sentences
-from bert_hf.files.reading.files import TABLE_SUFFIXES, first_lines, format_suffix
+from bert_hf.files.reading.files import JSON_SUFFIXES, PARQUET_SUFFIXES, TABLE_SUFFIXES, first_lines, format_suffix
 from bert_hf.files.reading.shard import Shard, column_batches
 from bert_hf.files.reading.source import Source
 from bert_hf.files.reading.tables import open_shard
 
+_CONLL_SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")
 _WORD_NAMES = ("tokens", "words", "text", "sentence")
 _TAG_NAMES = ("ner_tags", "tags", "labels", "label", "ner", "upos")  # of several columns, the first of these is taken
 
@@ -43,11 +44,22 @@ def read_tagged(source: Source, word_columns: Sequence[str] | None, tag_column: 
     if others:
         raise InputError(f"Tagging reads one column of words: give one name to {TEXT_FLAG}.")
     options = ["tagged", word_column, tag_column]
-    found = cached_rows(source, options, lambda: _TaggedReader(source, word_column, tag_column))
+    found = cached_rows(source, options, lambda: TaggedReader(source, word_column, tag_column))
     return TaggedTexts(**found, file_names=[str(origin) for origin in source.origins()])
 
 
-class _TaggedReader:
+def looks_tagged(source: Source) -> bool:
+    """For `inspect`, which is not told the task: by the first file's ending, or by its column of words."""
+    origin = source.origins()[0]
+    if isinstance(origin, Path) and origin.is_file() and format_suffix(origin) not in JSON_SUFFIXES + PARQUET_SUFFIXES:
+        return format_suffix(origin) in _CONLL_SUFFIXES
+    sample = open_shard(source, origin, ()).sample
+    return "text" not in sample and any(
+        isinstance(sample[name][0], list) for name in sample.keys() & {"tokens", "words"}
+    )
+
+
+class TaggedReader:
     schema = pa.schema(
         {"text": pa.string(), "words": pa.list_(pa.string()), "tags": pa.list_(pa.string()), "row": pa.int64()}
     )

@@ -138,7 +138,7 @@ class Tagging(Task):
         tokenizer = with_missing_characters(own, sample)
         lengths = sample_lengths(self.texts["train"].dataset, rows, tokenizer, base.max_position_embeddings)
         length = context.choices.keep("max_seq_length", defaults.classifier_length(lengths, base))
-        fields = tokenizer_fields(tokenizer) | {"max_seq_length": checked_length(length, base)}
+        fields: dict[str, Any] = tokenizer_fields(tokenizer) | {"max_seq_length": checked_length(length, base)}
         fields["classifier_dropout"] = base.hidden_dropout_prob
 
         keeps_head = head_of(base) == OF_TOKENS and not base.backbone and set(self.tags.names) <= set(base.label_names)
