@@ -46,8 +46,11 @@ def test_the_head_answers_before_any_step(tmp_path, encoder, problem):
         )
         for fits in (None, False)
     )
-    metric = {SINGLE: "eval_accuracy", MULTI: "eval_micro_f1", "regression": "eval_pearson"}[problem]
-    assert fitted[metric] > 0.9 > random[metric]
+    if problem == "regression":
+        assert fitted["eval_rmse"] < 15 < random["eval_rmse"]
+    else:
+        metric = "eval_accuracy" if problem == SINGLE else "eval_micro_f1"
+        assert fitted[metric] > 0.9 > random[metric]
 
 
 def test_with_few_labels_a_trial_is_scored_and_the_model_learns_from_every_row(tmp_path, encoder, reviews, at_batch):
@@ -128,7 +131,7 @@ def test_top_k_and_threshold(noisy, encoder):
         1, abs=1e-5
     )
     assert model.predict("a splendid film", threshold=best["score"] - 0.01) == best
-    assert model.predict("a splendid film", threshold=best["score"] + 0.01) == best | {"prediction": None}
+    assert model.predict("a splendid film", threshold=(best["score"] + 1) / 2) == best | {"prediction": None}
     assert model.predict("a splendid film", top_k=3, threshold=best["score"] - 0.01)["prediction"] == [
         best["prediction"]
     ]

@@ -38,7 +38,7 @@ def recall_of_the_rare_class(encoder, folder, **options):
 
 def test_a_rare_class_is_held_out_scored_and_learned(tmp_path):
     # This encoder knows no words. From their means, nine rows are told apart by the numbers in them.
-    pretrain_tiny(CASES / "wrapped_book.txt", tmp_path / "encoder", vocab_size=400, max_steps=30)
+    pretrain_tiny(CASES / "wrapped_book.txt", tmp_path / "encoder", vocab_size=400, max_steps=30, sample_losses=False)
     assert recall_of_the_rare_class(tmp_path / "encoder", tmp_path / "out", pooling="last4") >= 0.5
 
 

@@ -7,7 +7,13 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
-from transformers import AutoModel, AutoModelForMaskedLM, AutoModelForPreTraining, AutoModelForSequenceClassification
+from transformers import (
+    AutoModel,
+    AutoModelForMaskedLM,
+    AutoModelForPreTraining,
+    AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
+)
 
 from bert_hf.convert.loading import load_config, load_model, load_tokenizer
 from bert_hf.errors import InputError
@@ -129,10 +135,10 @@ def test_an_old_classifier_gives_its_encoder_and_not_its_head(saved):
         assert_close(new.encoder.state_dict(), old.encoder.state_dict(), rtol=0, atol=0)
 
 
-def test_only_our_classifiers_count_as_trained(saved, tmp_path):
-    stock(AutoModelForSequenceClassification, "bert").save_pretrained(tmp_path)
+def test_only_a_model_with_the_head_counts_as_a_classifier(saved, tmp_path):
+    stock(AutoModelForTokenClassification, "bert").save_pretrained(tmp_path)
     for folder in (tmp_path, saved["modern"]):
-        with pytest.raises(InputError, match="not a classifier trained by bert-hf"):
+        with pytest.raises(InputError, match="is not a classifier"):
             load_model(BertHFForSequenceClassification, folder, new_head=False)
 
 

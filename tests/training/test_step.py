@@ -40,6 +40,8 @@ def test_accumulation_changes_neither_loss_nor_gradient(tmp_path, corpus, encode
     for size in (8, 4, 1):
         folder = tmp_path / str(size)
         options = SGD | {"per_device_train_batch_size": size, "gradient_accumulation_steps": 8 // size}
+        if job == "mlm":  # unclipped, the topic loss would diverge at the usual rate
+            options["learning_rate"] = 0.05
         if job == "classifier":
             classify_tiny(encoder, reviews, folder, max_train_samples=19, class_weights="good=3", **options)
         else:

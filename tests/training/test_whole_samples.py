@@ -40,7 +40,7 @@ def test_the_packed_losses_are_those_of_each_sample_alone(layout):
         mean = functional.layer_norm(states.mean(0), [32])
         bag -= model.mlm.decoder(mean).log_softmax(0)[targets[targets != IGNORED]].sum()
         errors = objective.to_topics(states) - topics(torch.where(targets == IGNORED, ids, targets))
-        topic += 2 * errors[targets == IGNORED].square().sum()
+        topic += 2 * errors[targets == IGNORED].square().sum() * (targets != IGNORED).any()
     batch = packed(samples, layout)
     expected = {"bag_loss": bag, "topic_loss": topic} | MaskedTokenLoss()(model, batch)
     assert_close(Joint(MaskedTokenLoss(), BagOfWordsLoss(), objective)(model, batch), expected, rtol=1e-4, atol=1e-4)

@@ -140,6 +140,9 @@ class Tagging(Task):
         length = context.choices.keep("max_seq_length", defaults.classifier_length(lengths, base))
         fields: dict[str, Any] = tokenizer_fields(tokenizer) | {"max_seq_length": checked_length(length, base)}
         fields["classifier_dropout"] = base.hidden_dropout_prob
+        epochs = defaults.tagging_epochs(len(rows), defaults.tagging_batch(len(rows)))
+        if context.training.get("num_train_epochs", epochs) <= 2:  # too few to learn by heart, so dropout only slows
+            fields |= {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 
         keeps_head = head_of(base) == OF_TOKENS and not base.backbone and set(self.tags.names) <= set(base.label_names)
         if not keeps_head:

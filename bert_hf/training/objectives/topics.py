@@ -65,6 +65,9 @@ class TopicLoss(AuxiliaryObjective):
         shown, places, targets = batch["input_ids"].flatten(), batch["target_positions"], batch["labels"][0]
         is_target = targets != IGNORED
         unmasked = shown.index_add(0, places, (targets - shown[places]) * is_target)
-        counted = token_owners(batch)[1].float().index_add(0, places, -is_target.float())
+        (owners, is_real), weights = token_owners(batch), is_target.float()
+        # Only samples with a target count, so that a run with nothing to predict still shows by its loss of 0.
+        has_targets = weights.new_zeros(len(batch["starts"])).index_add(0, owners[places], weights) > 0
+        counted = is_real.float().index_add(0, places, -weights) * has_targets[owners]
         errors = (self.to_topics(states).float() - self.topics(unmasked)).square().sum(1)
         return {"topic_loss": _WEIGHT * (errors * counted).sum()}
