@@ -73,11 +73,11 @@ def export_stock_onnx(folder: str) -> dict[str, float]:
 
     model = transformers.AutoModelForSequenceClassification.from_pretrained(MODEL, attn_implementation="eager")
     transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
-    names, example = ["input_ids", "attention_mask"], tuple(torch.ones(2, 7, dtype=torch.long) for _ in range(2))
-    shapes = [{0: "batch", 1: "length"}] * 2
-    torch.onnx.export(model, example, input_names=names, dynamic_shapes=shapes).save(f"{folder}/plain.onnx")
+    names, ids = ["input_ids", "attention_mask"], torch.ones(2, 7, dtype=torch.long)
+    options = {"input_names": names, "dynamic_axes": dict.fromkeys(names, {0: "batch", 1: "length"})}
+    # Only in the older exporter's graph does the optimiser find attention, and fuse it.
+    torch.onnx.export(model, (ids, ids.tril(4)), f"{folder}/plain.onnx", dynamo=False, opset_version=17, **options)
     fused = optimize_model(f"{folder}/plain.onnx", "bert", model.config.n_heads, model.config.dim)
-    del fused.model.graph.value_info[:]
     fused.save_model_to_file(f"{folder}/fp32.onnx")
     options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
     quantize_dynamic(f"{folder}/fp32.onnx", f"{folder}/int8.onnx", per_channel=True, extra_options=options)

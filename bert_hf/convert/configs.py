@@ -18,7 +18,8 @@ OF_TEXTS, OF_TOKENS = "ForSequenceClassification", "ForTokenClassification"  # h
 # In an export's config.json. Only a folder that has it may be overwritten.
 EXPORT_MARK = {"exported_by": "bert-hf"}
 # What `predict` and `evaluate` need, and a stock config has no field for. An export keeps it under this key.
-OUR_FIELDS, KEPT_IN_EXPORTS = "bert_hf", ("text_columns", "label_column", "keep_labels_apart", "threshold")
+OUR_FIELDS = "bert_hf"
+KEPT_IN_EXPORTS = ("text_columns", "label_column", "keep_labels_apart", "threshold", "max_seq_length")
 
 # These describe a checkpoint's origin or its head. The two `implementation` fields can also name a repo's code.
 _NOT_OF_THE_ENCODER = {
@@ -102,8 +103,8 @@ def has_stock_class(config: BertHFConfig) -> bool:
 
 def complete_config(config: BertHFConfig, tokenizer: PreTrainedTokenizerBase) -> None:
     """A classifier or tagger that our commands did not train left the length of its texts to its tokenizer."""
-    if config.max_seq_length is None:
-        length = min(tokenizer.model_max_length, config.max_position_embeddings)
+    if config.max_seq_length is None or has_stock_class(config):
+        length = config.max_seq_length or min(tokenizer.model_max_length, config.max_position_embeddings)
         truncation = "tail" if tokenizer.truncation_side == "left" else "longest_first"
         config.update(tokenizer_fields(tokenizer) | {"max_seq_length": length, "truncation": truncation})
 

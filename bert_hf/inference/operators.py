@@ -42,9 +42,10 @@ class ReorderedWeights:
     def __call__(self, states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         version, first_row, reordered = self._known.get(weight, (-1, weight, weight))
         # A user may have trained the model on. A change made through `.data` leaves the version as it was.
-        if version != weight._version or not torch.equal(first_row, weight[0]):
+        latest = 0 if weight.is_inference() else weight._version  # one made in inference mode has none
+        if version != latest or not torch.equal(first_row, weight[0]):
             reordered = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_TOKENS)
-            self._known[weight] = weight._version, weight[0].clone(), reordered
+            self._known[weight] = latest, weight[0].clone(), reordered
         return _onednn_linear(states, reordered, bias)
 
 

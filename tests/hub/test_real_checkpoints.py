@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 
+import bert_hf
 from bert_hf.training.fast.gradients import Gradients
 from tests.support import answers, classify_tiny, weights, write_rows
 
@@ -67,3 +68,13 @@ def test_ids_and_outputs_are_stocks(tmp_path, monkeypatch, name):
     assert [(row["prediction"], row["score"]) for row in answers(tmp_path / "out", *TEXTS)] == expected
     piped = transformers.pipeline("text-classification", str(tmp_path / "out"), device="cpu")(TEXTS)
     assert [(row["label"], row["score"]) for row in piped] == expected
+
+
+def test_a_real_tagger_finds_what_its_pipeline_finds():
+    name, texts = "dslim/bert-base-NER", ["Ada Obi left Kano for the U.N. in New York.", "Nothing here, he said."]
+    piped = transformers.pipeline("token-classification", model=name, aggregation_strategy="first")(texts)
+    found = [
+        [(part["label"], part["start"], part["end"]) for part in row["prediction"]]
+        for row in bert_hf.load(name).predict(texts)
+    ]
+    assert found[0] and found == [[(part["entity_group"], part["start"], part["end"]) for part in row] for row in piped]

@@ -172,7 +172,9 @@ def test_a_sensitive_layer_stays_in_float(trained):
 
 def test_answers_follow_weights_that_change_after_loading(trained):
     model = bert_hf.load(trained)
-    before = model.predict(TEXTS)
+    with torch.inference_mode():
+        before = bert_hf.load(trained).predict(TEXTS)
+    assert model.predict(TEXTS) == before
     for layer in model.model.encoder.layers:
         layer.qkv.weight.data *= 3
     assert before != model.predict(TEXTS)

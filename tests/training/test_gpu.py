@@ -14,7 +14,16 @@ from bert_hf.model import BertHFForPreTraining, BertHFModel
 from bert_hf.training.fast.gradients import Gradients
 from bert_hf.training.fast.graphs import Replayer
 from bert_hf.training.objectives import Joint, MaskedTokenLoss, NextSentenceLoss
-from tests.support import TINY, assert_same_weights, classify_tiny, history, pretrain_tiny, random_samples, tiny_model
+from tests.support import (
+    TINY,
+    assert_same_weights,
+    classify_tiny,
+    history,
+    pretrain_tiny,
+    random_samples,
+    tag_tiny,
+    tiny_model,
+)
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda", 0)
@@ -152,3 +161,11 @@ def test_running_out_of_memory_names_the_flags(tmp_path, corpus):
             pretrain_tiny(corpus, tmp_path, **ON_GPU, **wide)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_a_tagger_trains_alike_with_and_without_graphs(tmp_path, encoder):
+    file = tmp_path / "train.conll"
+    file.write_text("\n\n".join("a O\n" * (n % 9) + "film O\n" * (n // 9) + "dreadful B-BAD" for n in range(90)))
+    for graphs in (True, False):
+        tag_tiny(encoder, file, tmp_path / str(graphs), cuda_graphs=graphs, **ON_GPU)
+    assert history(tmp_path / "True", "loss") == pytest.approx(history(tmp_path / "False", "loss"), rel=1e-2)
