@@ -34,7 +34,7 @@ def assert_same_run(first, second):
 @pytest.mark.parametrize("objective", ["mlm", "mlm+nsp"])
 def test_pretraining_on_two_ranks_equals_one(tmp_path, corpus, objective):
     # The third step has one sample, so one rank has none.
-    options = SGD | {"objective": objective, "max_train_samples": 17, "max_steps": 4}
+    options = SGD | {"objective": objective, "max_train_samples": 17, "max_steps": 4, "learning_rate": 0.05}
     split = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "per_device_eval_batch_size": 3}
     words = pretraining(corpus, tmp_path / "two", **options, **split)
     output = finish(start(*words, ranks=2, HF_DATASETS_CACHE=str(tmp_path / "cache")))
