@@ -1,6 +1,7 @@
 """`bert-hf tag` beside a well-set stock script, from start to exit. Both validate each epoch and keep the best."""
 
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,27 +11,30 @@ from bert_hf.devices import fast_dtype
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _STOCK_RATES, _STOCK_EPOCHS = (1.5e-4, 3e-4), 3
+_SEEDS = (42, 43)
 
 
-def ours(files: dict[str, str]) -> dict[str, float]:
+def ours(files: dict[str, str], seed: int) -> dict[str, float]:
     from bert_hf import tag
 
-    held_out = {"validation_file": files["dev"], "test_file": files["test"]}
+    held_out = {"validation_file": files["dev"], "test_file": files["test"], "seed": seed}
     found = tag(files["train"], model_name_or_path=ENCODER, output_dir=tempfile.mkdtemp(), **held_out).metrics
     return {"score": found["test_f1"], "validation": found["eval_f1"], "baseline": found["test_baseline_f1"]}
 
 
-def stock(files: dict[str, str], rate: float) -> dict[str, float]:
+def stock(files: dict[str, str], rate: float, seed: int) -> dict[str, float]:
     """Each word's first token is labelled, and batches are grouped by length."""
     import datasets
+    import numpy as np
     import torch
     import transformers
     from seqeval.metrics import f1_score
 
+    from bert_hf.data.tags import Tags
     from bert_hf.files.reading.conll import conll_sentences
 
     keep_freed_memory()
-    transformers.set_seed(inputs.SEED)
+    transformers.set_seed(seed)
     splits = {name: list(conll_sentences(Path(file), None, None, None)) for name, file in files.items()}
     names = sorted({tag for _, _, tags in splits["train"] for tag in tags})
     tokenizer = transformers.AutoTokenizer.from_pretrained(ENCODER)
@@ -53,6 +57,7 @@ def stock(files: dict[str, str], rate: float) -> dict[str, float]:
     )
     args = transformers.TrainingArguments(
         tempfile.mkdtemp(),
+        seed=seed,
         learning_rate=rate,
         num_train_epochs=_STOCK_EPOCHS,
         per_device_train_batch_size=16,
@@ -73,16 +78,22 @@ def stock(files: dict[str, str], rate: float) -> dict[str, float]:
     trainer = transformers.Trainer(model, args, collator, tokenized("train"), tokenized("dev"), compute_metrics=score)
     trainer.train()
     trainer.save_model()
-    return {"score": trainer.predict(tokenized("test")).metrics["test_f1"], "validation": trainer.state.best_metric}
+    found = trainer.predict(tokenized("test"))
+    scores = {"score": found.metrics["test_f1"], "validation": trainer.state.best_metric}
+    is_word = found.label_ids != -100
+    found.predictions[is_word] = np.eye(len(names))[
+        Tags(names, strict_bio=True).likeliest(found.predictions[is_word], is_word.sum(1))
+    ]
+    return scores | {"score_with_our_decoding": score(found)["f1"]}
 
 
-def run(paths: inputs.Paths) -> dict[str, Any]:
-    """Of stock's runs, the one that is better on the validation file counts."""
-    tables = {}
+def run(paths: inputs.Paths) -> Iterator[tuple[str, dict]]:
+    """Stock tries each rate with the first seed, and keeps the one that is better on the validation file."""
     for name in ("wnut17", "ncbi_disease"):
         files = {split: paths.find(f"{name}/{split}.conll*")[0] for split in ("train", "dev", "test")}
-        table = {"bert-hf": Job(paths.work, "tag", ours, files=files).result()}
-        for rate in _STOCK_RATES:
-            table[f"stock, rate {rate}"] = Job(paths.work, "stock tagger", stock, files=files, rate=rate).result()
-        tables[f"Tagging, {name}"] = table
-    return tables
+        rates = list(_STOCK_RATES)
+        for seed in _SEEDS:
+            table = {"bert-hf": Job(paths.work, "tag", ours, files=files, seed=seed).result()}
+            runs = {rate: Job(paths.work, "stock", stock, files=files, rate=rate, seed=seed).result() for rate in rates}
+            rates = [max(runs, key=lambda rate: runs[rate]["validation"])]
+            yield f"Tagging, {name}, seed {seed}", table | {f"stock, rate {rate}": run for rate, run in runs.items()}

@@ -19,7 +19,7 @@ OF_TEXTS, OF_TOKENS = "ForSequenceClassification", "ForTokenClassification"  # h
 EXPORT_MARK = {"exported_by": "bert-hf"}
 # What `predict` and `evaluate` need, and a stock config has no field for. An export keeps it under this key.
 OUR_FIELDS = "bert_hf"
-KEPT_IN_EXPORTS = ("text_columns", "label_column", "keep_labels_apart", "threshold", "max_seq_length")
+KEPT_IN_EXPORTS = ("text_columns", "label_column", "keep_labels_apart", "threshold", "max_seq_length", "strict_bio")
 
 # These describe a checkpoint's origin or its head. The two `implementation` fields can also name a repo's code.
 _NOT_OF_THE_ENCODER = {

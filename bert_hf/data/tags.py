@@ -7,6 +7,7 @@ from functools import cache
 
 import numpy as np
 
+from bert_hf.data.ragged import starts_of
 from bert_hf.errors import InputError
 from bert_hf.files.reading import TaggedTexts
 
@@ -43,6 +44,19 @@ def as_bio(tags: Sequence[str]) -> list[str]:
     return spelled
 
 
+def _best_path(scores: np.ndarray, transitions: np.ndarray) -> list[int]:
+    """Viterbi's algorithm. The last row of `transitions` is for the first word."""
+    best, sources = scores[0] + transitions[-1], []
+    for row in scores[1:]:
+        ways = best[:, None] + transitions[:-1]
+        sources.append(ways.argmax(0))
+        best = ways.max(0) + row
+    path = [best.argmax()]
+    for source in reversed(sources):
+        path.append(source[path[-1]])
+    return path[::-1]
+
+
 def _are_entity_tags(names: set[str]) -> bool:
     """Single letters may be parts of speech, so a bare B or I counts only where there is nothing else."""
     return any(re.match("[BISU][-_].", name) for name in names) or OUTSIDE in names and names <= set("BIOESLU")
@@ -53,6 +67,7 @@ class Tags:
     """What a tagger predicts. `names[i]` is the name of output i."""
 
     names: list[str]
+    strict_bio: bool = False  # an I is given only after a B or an I of its type
 
     def __post_init__(self) -> None:
         self.mark_entities = _are_entity_tags(set(self.names))
@@ -92,6 +107,21 @@ class Tags:
         """For each tag's number, that of the word's later tokens: I-PER for B-PER."""
         later = (f"I{name[1:]}" if self.mark_entities and name.startswith("B") else name for name in self.names)
         return self.numbers([list(later)])
+
+    def likeliest(self, scores: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """Each word's tag number, from its logits, [words, tags]. `counts` has the number of words in each text."""
+        chosen = scores.argmax(1)
+        if not (self.strict_bio and self.mark_entities):
+            return chosen
+        parts = list(map(_parts, self.names))
+        # [tags + 1, tags]: which tag may follow which, and in the last row which may start a text
+        allowed = np.array([[role != "I" or kind == last for role, kind in parts] for _, last in [*parts, ("", "")]])
+        before, starts = np.roll(chosen, 1), starts_of(counts)
+        before[starts] = -1
+        for text in np.unique(np.arange(len(counts)).repeat(counts)[~allowed[before, chosen]]):
+            words = slice(starts[text], starts[text] + counts[text])
+            chosen[words] = _best_path(scores[words], np.where(allowed, 0, -np.inf))
+        return chosen
 
     def spans(self, tags: Sequence[str]) -> list[Span]:
         """The entities; or with plain tags, each word."""

@@ -87,6 +87,7 @@ class BertHFConfig(PreTrainedConfig):
     text_columns: list[str] | None = None
     label_column: str | None = None
     keep_labels_apart: bool = False
+    strict_bio: bool = False  # a tagger that learned that each entity starts with a B, as many stock ones did not
 
     pad_token_id: int | None = 0
     sep_token_id: int | None = None

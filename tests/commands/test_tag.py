@@ -75,7 +75,8 @@ def test_pipeline_and_the_exports_find_the_same(tagger, tmp_path, form):
     if form:
         main(["export", "--model_name_or_path", str(tagger), "--format", form, "--output_dir", str(folder)])
     assert spans(bert_hf.load(folder), TEXT * 9) == FOUND * 9
-    assert bert_hf.load(folder)._predictor.model.config.max_seq_length == 32
+    config = bert_hf.load(folder)._predictor.model.config
+    assert config.max_seq_length == 32 and config.strict_bio
     if form != "onnx":
         piped = pipeline("token-classification", model=str(folder))
         assert type(piped.model).__name__ == f"{'ModernBert' if form else 'BertHF'}ForTokenClassification"

@@ -1,5 +1,6 @@
 """Reading tagged words, their schemes, and the way from words to tokens and back."""
 
+import itertools
 import json
 import random
 
@@ -146,3 +147,16 @@ def test_raw_text_is_split_as_bert_splits_it():
     text = " Dr. O'Neil—perche\u0301 £5 映画\tहिन्दी."
     expected = ["Dr", ".", "O", "'", "Neil", "—", "perche\u0301", "£5", "映", "画", "हिन्दी", "."]
     assert [text[start:end] for start, end in find_words(text)] == expected
+
+
+def test_strict_tags_are_the_best_of_all_sequences_in_which_each_entity_starts_with_a_b():
+    names, rng = ["O", "B-X", "I-X", "B-Y", "I-Y"], np.random.default_rng(0)
+    counts = rng.integers(1, 5, 40)
+    scores = rng.normal(size=(counts.sum(), len(names)))
+    expected = []
+    for text in np.split(scores, counts.cumsum()[:-1]):
+        paths = [list(path) for path in itertools.product(range(len(names)), repeat=len(text))]
+        valid = [path for path in paths if as_bio(tags := [names[tag] for tag in path]) == tags]
+        expected += max(valid, key=lambda path: text[range(len(text)), path].sum())
+    assert Tags(names, strict_bio=True).likeliest(scores, counts).tolist() == expected
+    assert Tags(names).likeliest(scores, counts).tolist() == scores.argmax(1).tolist() != expected

@@ -40,10 +40,8 @@ class Tagger(Predictor):
     def __init__(self, model: Any, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__(model, tokenizer)
         complete_config(model.config, tokenizer)
-        self.tags, self._tokenize = (
-            Tags(model.config.label_names),
-            WordTokenizer(tokenizer, model.config.max_seq_length),
-        )
+        self.tags = Tags(model.config.label_names, model.config.strict_bio)
+        self._tokenize = WordTokenizer(tokenizer, model.config.max_seq_length)
 
     def text_of(self, cell: Any) -> str:
         """Neither trimmed nor composed, since the offsets must hold in the user's own text."""

@@ -20,7 +20,8 @@ _MOST_MISTAKES = 200
 def word_answers(logits: np.ndarray, words: Words, tags: Tags) -> tuple[list[list[str]], list[np.ndarray]]:
     """For each text, its words' tags and their probabilities. `logits` has a row for each token."""
     chances = softmax(logits[words.first_tokens].astype(np.float64), axis=1)
-    given = np.array(tags.names, object)[chances.argmax(1)]
+    chosen = tags.likeliest(logits[words.first_tokens], words.counts)
+    given = np.array(tags.names, object)[chosen]
     if tags.mark_entities:  # an erased word has the next one's answer: it is within an entity only if that goes on
         is_first_or_last = np.isin(
             np.arange(len(given)), [words.counts.cumsum() - words.counts, words.counts.cumsum() - 1]
@@ -28,7 +29,7 @@ def word_answers(logits: np.ndarray, words: Words, tags: Tags) -> tuple[list[lis
         for word in np.flatnonzero(words.is_erased):
             goes_on = not is_first_or_last[word] and given[word][:1] in "IEL" and given[word - 1][1:] == given[word][1:]
             given[word] = f"I{given[word][1:]}" if goes_on else OUTSIDE
-    return words.by_text(given.tolist()), words.by_text(chances.max(1))
+    return words.by_text(given.tolist()), words.by_text(chances[np.arange(len(chosen)), chosen])
 
 
 @dataclass

@@ -93,7 +93,7 @@ class Tagging(Task):
         # A Hub encoder's table is much of each step, and tuning it moves only the words that training happens to show.
         is_frozen = context.choices.keep("freeze_embeddings", not config.from_scratch)
         self.model.get_input_embeddings().requires_grad_(not is_frozen)
-        self.tags = Tags(config.label_names)
+        self.tags = Tags(config.label_names, config.strict_bio)
         self.splits = {
             key: Sentences(self.texts[name], rows, [self.true[name][row] for row in rows], self.tags)
             for key, (name, rows) in splits.items()
@@ -139,10 +139,10 @@ class Tagging(Task):
         lengths = sample_lengths(self.texts["train"].dataset, rows, tokenizer, base.max_position_embeddings)
         length = context.choices.keep("max_seq_length", defaults.classifier_length(lengths, base))
         fields: dict[str, Any] = tokenizer_fields(tokenizer) | {"max_seq_length": checked_length(length, base)}
-        fields["classifier_dropout"] = base.hidden_dropout_prob
+        fields |= {"classifier_dropout": base.hidden_dropout_prob, "strict_bio": self.tags.mark_entities}
         epochs = defaults.tagging_epochs(len(rows), defaults.tagging_batch(len(rows)))
-        if context.training.get("num_train_epochs", epochs) <= 2:  # too few to learn by heart, so dropout only slows
-            fields |= {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+        if context.training.get("num_train_epochs", epochs) <= 2:  # so short a run needs only the cheaper dropout
+            fields["attention_probs_dropout_prob"] = 0.0
 
         keeps_head = head_of(base) == OF_TOKENS and not base.backbone and set(self.tags.names) <= set(base.label_names)
         if not keeps_head:
