@@ -8,9 +8,13 @@ Example:
 """
 
 import importlib
+import sys
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import wrapt
+
+from bert_hf.imports import without_collecting
 
 # Each public name, by the module that it comes from when it is first used. `bert-hf --help` never pays for torch.
 _PUBLIC = {
@@ -53,7 +57,8 @@ if TYPE_CHECKING:  # for editors and type checkers
 def __getattr__(name: str) -> Any:
     for module, names in _PUBLIC.items():
         if name in names:
-            return getattr(importlib.import_module(f"bert_hf.{module}"), name)
+            with nullcontext() if f"bert_hf.{module}" in sys.modules else without_collecting():
+                return getattr(importlib.import_module(f"bert_hf.{module}"), name)
     raise AttributeError(f"module 'bert_hf' has no attribute {name!r}")
 
 

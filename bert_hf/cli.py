@@ -8,12 +8,12 @@ import logging
 import logging.handlers
 import os
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
 
 from bert_hf import arguments
 from bert_hf.errors import InputError, RunStopped, closing_logger
 from bert_hf.flags import parse_flags
+from bert_hf.imports import without_collecting
 
 COMMANDS = {
     "pretrain": arguments.PretrainArguments,
@@ -26,17 +26,6 @@ COMMANDS = {
     "push": arguments.PushArguments,
     "demo": arguments.DemoArguments,
 }
-
-
-@contextmanager
-def _without_collecting() -> Iterator[None]:
-    """Importing torch makes a million objects that last. Searching them for garbage slows the start and the exit."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def main(words: Sequence[str] | None = None) -> None:
@@ -56,9 +45,11 @@ def main(words: Sequence[str] | None = None) -> None:
     closing = logging.handlers.MemoryHandler(100, logging.CRITICAL, logging.StreamHandler())
     closing_logger.handlers, closing_logger.propagate = [closing], False
     try:
-        with _without_collecting() if words is None else nullcontext():
+        with without_collecting():
             parsed = COMMANDS[name](**parse_flags(COMMANDS[name], flags, f"bert-hf {name}"))
             command = getattr(importlib.import_module(f"bert_hf.commands.{name}"), name)
+        if words is None:  # the process is ours, and its exit need not search those objects either
+            gc.freeze()
         result = command(parsed)
         # A person has the closing lines, and all_results.json. A program that reads the output gets the JSON.
         is_summed_up = closing.buffer and sys.stdout.isatty()

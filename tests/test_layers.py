@@ -17,7 +17,7 @@ LAYERS = [
     {"hub"},
     {"data"},
     {"files"},
-    {"devices", "errors", "keywords"},
+    {"devices", "errors", "imports", "keywords"},
     {"model"},
 ]
 PACKAGE = ROOT / "bert_hf"
