@@ -69,11 +69,11 @@ def at_batch(monkeypatch):
     def arrange(number, action=lambda _: os.kill(os.getpid(), signal.SIGTERM)):
         seen = []
 
-        def counting(self, batch):
+        def counting(self, batch, *rest):
             seen.append(batch)
             if len(seen) == number:
                 action(self)
-            return add(self, batch)
+            return add(self, batch, *rest)
 
         monkeypatch.setattr(Gradients, "add", counting)
         return seen

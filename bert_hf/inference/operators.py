@@ -6,18 +6,19 @@ lacks one, the model takes its own way to the same result.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from bert_hf.model.kernels import FLASH_KERNEL, LINEAR_KERNEL
+from bert_hf.model.kernels import FLASH_KERNEL, LINEAR_KERNEL, suits_onednn
 
 _USUAL_TOKENS = 512
 
 
 @contextmanager
 def private_operators(reordered: "ReorderedWeights | None" = None) -> Iterator[None]:
-    linear = LINEAR_KERNEL.set(reordered or _onednn_linear if hasattr(torch.ops.mkldnn, "_linear_pointwise") else None)
+    linear = LINEAR_KERNEL.set(reordered or _OneDNNLinear.apply if _has_onednn_linear() else None)
     flash = FLASH_KERNEL.set(_flash_attention if hasattr(torch.ops.aten, "_flash_attention_forward") else None)
     try:
         yield
@@ -26,8 +27,40 @@ def private_operators(reordered: "ReorderedWeights | None" = None) -> Iterator[N
         LINEAR_KERNEL.reset(linear)
 
 
-def _onednn_linear(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _has_onednn_linear() -> bool:
+    return hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def _onednn_linear(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(states, weight, bias, "none", [], "")
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` for two matrices or two stacks of them, with no gradient, through oneDNN where that is quicker."""
+    if not (suits_onednn(left) and _has_onednn_linear() and left.numel() and right.numel()):
+        return left @ right
+    if left.ndim == 3:
+        return torch.stack(list(map(product, left, right)))
+    if not left.is_contiguous() and left.T.is_contiguous():  # the usual kernel would first copy it, slowly
+        return torch.mkldnn_linear_backward_weights(left.T.to_mkldnn(), right.to_mkldnn(), right, False)[0]
+    return _onednn_linear(left, right.T)
+
+
+class _OneDNNLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(states, weight)
+        return _onednn_linear(states, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (states, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
+        errors = upstream[0].reshape(-1, weight.shape[0])  # [tokens, outputs]
+        return (
+            product(errors, weight).reshape(states.shape) if wanted[0] else None,
+            product(errors.T, states.reshape(-1, weight.shape[1])) if wanted[1] else None,
+            errors.sum(0) if wanted[2] else None,
+        )
 
 
 class ReorderedWeights:

@@ -55,10 +55,13 @@ def free_dropout_masks() -> None:
     _long_mask.cache_clear()
 
 
-def apply_linear(layer: nn.Module, states: Tensor) -> Tensor:
+def suits_onednn(states: Tensor) -> bool:
+    return _PREFERS_ONEDNN and _runs_plainly_on_cpu(states) and compute_dtype(states) == torch.float32
+
+
+def apply_linear(layer: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
     """`layer(states)`, through oneDNN where that is quicker. The layer may be quantised, hooked or in an adapter."""
-    infers = _PREFERS_ONEDNN and _runs_plainly_on_cpu(states) and not torch.is_grad_enabled()
-    if not infers or compute_dtype(states) != torch.float32:
+    if not suits_onednn(states) or torch.is_grad_enabled() and not LINEAR_KERNEL.get():  # only that one has a gradient
         return layer(states)
     with _ProductsInOneDNN():
         return layer(states)
@@ -71,7 +74,9 @@ class _ProductsInOneDNN(TorchFunctionMode):
         if func is not functional.linear or kwargs or len(args) != 3:
             return func(*args, **(kwargs or {}))
         states, weight, bias = args
-        if type(weight) is not nn.Parameter or not weight.is_cpu or weight.dtype != torch.float32 or not states.numel():
+        # In inference the kernel may keep a copy of each weight, so it gets none that is made anew for each call.
+        is_plain = type(weight) is nn.Parameter or type(weight) is Tensor and torch.is_grad_enabled()
+        if not is_plain or not weight.is_cpu or weight.dtype != torch.float32 or not states.numel():
             return func(*args)
         if kernel := LINEAR_KERNEL.get():
             return kernel(states, weight, bias)

@@ -123,7 +123,9 @@ class Block(GradientCheckpointingLayer):
         # An adapter, or a quantised or pruned layer, has to be called: its product is not that of its `weight`.
         if self.training and type(layer) is nn.Linear and type(layer.weight) is nn.Parameter and layer.bias is None:
             # Two products give two contiguous halves, whose gradients need not be joined again.
-            inner, gate = (functional.linear(states, weight) for weight in layer.weight.chunk(2))
+            first, second = layer.weight.chunk(2)
+            inner = apply_linear(lambda states: functional.linear(states, first, None), states)
+            gate = apply_linear(lambda states: functional.linear(states, second, None), states)
         else:
             inner, gate = apply_linear(layer, states).chunk(2, -1)
             inner = inner if inner.is_cuda else inner.contiguous()  # a CPU vectorises only contiguous activations

@@ -17,14 +17,14 @@ from bert_hf.data.batches import StepSampler
 from bert_hf.errors import InputError
 
 _DATA_PARALLEL = "only plain data parallelism is supported"
-_ONE_ALL_REDUCE = "gradients are summed in one all-reduce, without DDP's hooks"
+_OWN_ALL_REDUCE = "bert-hf sums the gradients itself, without DDP"
 _EXACT_RESUME = "runs resume exactly and by themselves, from whole checkpoints in a folder that all nodes share"
 _OWN_EVALUATION = "evaluation streams its own metrics, in the precision of training"
 _REASONS = {
     **dict.fromkeys(["fsdp", "fsdp_config", "deepspeed", "parallelism_config"], _DATA_PARALLEL),
     **dict.fromkeys(
         ["ddp_find_unused_parameters", "ddp_bucket_cap_mb", "ddp_broadcast_buffers", "ddp_static_graph"],
-        _ONE_ALL_REDUCE,
+        _OWN_ALL_REDUCE,
     ),
     **dict.fromkeys(
         ["save_only_model", "ignore_data_skip", "save_on_each_node", "enable_jit_checkpoint", "dataloader_in_order"],

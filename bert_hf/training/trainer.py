@@ -274,6 +274,7 @@ class PackedTrainer(HookedTrainer):
             accumulate=args.gradient_accumulation_steps > 1,
             scaler=self.accelerator.scaler,
             compiled=args.torch_compile,
+            ranks=processes.count,
         )
         self.model_wrapped = self.gradients  # where Trainer would put DistributedDataParallel
         if processes.count > 1:
@@ -309,11 +310,9 @@ class PackedTrainer(HookedTrainer):
             self.gradients.train()
         if hasattr(self.optimizer.optimizer, "train"):  # schedule-free optimisers
             self.optimizer.train()
-        loss = self.gradients.add(inputs)
+        loss = self.gradients.add(inputs, self.accelerator.sync_gradients)
         if self.processes.count > 1:
             loss = loss * self.processes.count  # Trainer logs the ranks' mean, and these are shares of a sum
-            if self.accelerator.sync_gradients:
-                torch.distributed.all_reduce(self.gradients.flat)
         if self.processes.device.type == "cuda":
             self._in_flight.append(torch.cuda.current_stream().record_event())
             if len(self._in_flight) > _STEPS_AHEAD:

@@ -37,12 +37,12 @@ TEXTS = [
 def test_ids_and_outputs_are_stocks(tmp_path, monkeypatch, name):
     trained_on, add = [], Gradients.add
 
-    def noting(self, batch):
+    def noting(self, batch, ends_step):
         ids = batch["input_ids"].ravel()
         trained_on.extend(
             ids[start:][:size].tolist() for start, size in zip(batch["starts"], batch["lengths"], strict=True)
         )
-        return add(self, batch)
+        return add(self, batch, ends_step)
 
     monkeypatch.setattr(Gradients, "add", noting)
     rows = [{"text": text, "label": number % 2} for number, text in enumerate(TEXTS)]

@@ -63,6 +63,18 @@ def test_a_linear_layer_infers_through_onednn_on_any_shape(shape, route, onednn,
     assert kernels.LINEAR_KERNEL.get() is None
 
 
+def test_a_product_is_the_same_in_any_layout(onednn):
+    torch.manual_seed(0)
+    for _ in range(40):
+        rows, inner, columns = torch.randint(0, 30, (3,)).tolist()
+        stack = [2] * int(torch.randint(2, ()))
+        left, right = (
+            torch.randn(*stack, a, b) if torch.rand(()) < 0.5 else torch.randn(*stack, b, a).mT
+            for a, b in ((rows, inner), (inner, columns))
+        )
+        assert_close(operators.product(left, right), left @ right)
+
+
 def test_flash_attention_runs_only_while_it_is_lent(monkeypatch):
     calls = []
 

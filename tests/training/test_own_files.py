@@ -292,5 +292,5 @@ def test_a_process_with_no_samples_in_its_first_scaled_step_takes_the_step(tmp_p
     from bert_hf.training.fast.gradients import Gradients
 
     add, seen = Gradients.add, []
-    monkeypatch.setattr(Gradients, "add", lambda self, batch: add(self, batch if seen or seen.append(1) else {}))
+    monkeypatch.setattr(Gradients, "add", lambda self, batch, _: add(self, batch if seen or seen.append(1) else {}))
     assert pretrain_tiny(corpus, tmp_path)["train_steps"] == 4

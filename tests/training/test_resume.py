@@ -189,9 +189,9 @@ def test_a_time_budget_fits_the_schedule_and_survives_a_resume(tmp_path, corpus,
         seen = at_batch(stop_at)
         add = Gradients.add
 
-        def ticking(self, batch):
+        def ticking(self, *batch):
             Clock.now += 1 if seen or Clock.now else 20
-            return add(self, batch)
+            return add(self, *batch)
 
         monkeypatch.setattr(Gradients, "add", ticking)
         return pretrain_tiny(

@@ -1,6 +1,7 @@
 """The loss, the gradient and the optimiser's step."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,7 +21,7 @@ from tests.support import assert_same_weights, classify_tiny, history, pretrain_
 SGD = {"optim": "sgd", "learning_rate": 0.5, "max_grad_norm": 0, "warmup_steps": 0, "logging_steps": 1}
 
 
-def gradients_of(dtype=torch.float32, checkpointing=False, compiled=False, **config):
+def gradients_of(dtype=torch.float32, checkpointing=False, compiled=False, ranks=1, **config):
     model = tiny_model(BertHFForPreTraining, next_sentence_head=True, **config).train()
     if checkpointing:
         model.gradient_checkpointing_enable()
@@ -30,6 +31,7 @@ def gradients_of(dtype=torch.float32, checkpointing=False, compiled=False, **con
         dtype,
         Replayer(torch.device("cpu"), False),
         compiled=compiled,
+        ranks=ranks,
     )
     gradients.add(Packer(0, 20)(random_samples([20, 7, 11])) | {"counts": np.array([11, 3], np.float32)})
     return gradients
@@ -63,6 +65,32 @@ def test_activation_checkpointing_gives_the_same_gradient(dtype, monkeypatch):
 def test_half_precision_gradients_follow_full_precision():
     half, full = (gradients_of(dtype, initializer_range=0.05).flat for dtype in (torch.bfloat16, torch.float32))
     assert 0 < (half - full).norm() / full.norm() < 0.03
+
+
+@pytest.mark.parametrize("layout", ["modern", "sinusoidal"])
+def test_onednn_gives_the_gradients_of_torchs_own_products(layout, monkeypatch):
+    found = []
+    for prefers in (False, True):
+        monkeypatch.setattr("bert_hf.model.kernels._PREFERS_ONEDNN", prefers)
+        with torch.profiler.profile() as profile:
+            found.append(gradients_of(layout=layout).flat)
+        assert any(event.name == "mkldnn::_linear_pointwise" for event in profile.events()) == prefers
+    assert (found[0] - found[1]).norm() < 1e-5 * found[0].norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_each_gradient_is_sent_once_complete_and_most_before_the_backward_pass_ends(dtype, monkeypatch):
+    sent, in_backward = [], []
+
+    def double(values, async_op):  # as a second rank with the same batch would
+        sent.append(values.mul_(2).numel())
+        in_backward.append(not torch.is_grad_enabled())
+        return SimpleNamespace(wait=lambda: None)
+
+    monkeypatch.setattr(torch.distributed, "all_reduce", double)
+    summed = gradients_of(dtype, ranks=2).flat
+    assert torch.equal(summed, 2 * gradients_of(dtype).flat)
+    assert sum(sent) == len(summed) and sum(in_backward) > 3
 
 
 def test_the_block_compiles_whole(monkeypatch):
@@ -101,18 +129,18 @@ def test_fused_adamw_equals_trainers_own_with_clipping_and_decay(tmp_path, corpu
     assert_same_weights(tmp_path / "ours", tmp_path / "theirs", 1e-5)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_orthogonalizing_evens_out_any_spectrum_and_never_overshoots(dtype):
     torch.manual_seed(0)
     for rows, columns in [(2, 3), (8, 8), (96, 32), (32, 48)]:
         rank = min(rows, columns)
         left, right = (torch.linalg.qr(torch.randn(50, size, rank))[0] for size in (rows, columns))
-        values = torch.arange(1.0, rank + 1) ** -(torch.rand(50, 1) * 10) * torch.randn(50, 1).mul(3).exp()
-        result = orthogonalize((left * values[:, None] @ right.mT).to(dtype)).float()
+        values = torch.arange(1.0, rank + 1) ** -(torch.rand(50, 1) * 10) * torch.randn(50, 1).mul(5).exp()
+        result = orthogonalize(left * values[:, None] @ right.mT, dtype).float()
         found = (left.mT @ result @ right).diagonal(dim1=1, dim2=2)
         large = values > 0.02 * values.norm(dim=1, keepdim=True)
         assert found[large].min() > 0.7 and torch.linalg.svdvals(result).max() < 1.3
-    assert not orthogonalize(torch.zeros(1, 4, 6, dtype=dtype)).any()
+    assert not orthogonalize(torch.zeros(1, 4, 6), dtype).any()
 
 
 def test_muon_follows_torchs_given_its_polynomial(tmp_path, monkeypatch):

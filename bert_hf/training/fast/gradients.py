@@ -1,8 +1,9 @@
 """One batch's forward and backward pass, into gradient buffers that last for the whole run."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,14 @@ from torch import Tensor, nn
 from bert_hf.devices import autocast
 from bert_hf.inference.operators import private_operators
 from bert_hf.model.layers import Embeddings
+from bert_hf.training.fast.buckets import Bucket, buckets_of
 from bert_hf.training.fast.compiling import compile_blocks, restore_blocks
 from bert_hf.training.fast.graphs import Replayer
 from bert_hf.training.objectives import Objective
 
 logger = logging.getLogger(__name__)
 _MOST_OVERFLOWS_IN_A_ROW = 30
+_OVERLAPPING_BUCKETS = 8
 
 
 @contextmanager
@@ -33,7 +36,10 @@ def _sparse_gradients(tables: list[nn.Embedding]) -> Iterator[None]:
 
 
 class Gradients(nn.Module):
-    """Trainer sees this in the place of a DDP wrapper: graph replay runs no hooks, so ranks add up `flat` instead."""
+    """Trainer sees this in the place of a DDP wrapper, whose hooks a graph's replay would not run.
+
+    Ranks add up `flat`: after the replay, or without graphs a bucket at a time, while the backward pass goes on.
+    """
 
     def __init__(
         self,
@@ -45,30 +51,34 @@ class Gradients(nn.Module):
         accumulate: bool = False,
         scaler: torch.amp.GradScaler | None = None,
         compiled: bool = False,
+        ranks: int = 1,
     ) -> None:
         super().__init__()
         self.model, self.objective, self.dtype, self.replayer = model, objective, dtype, replayer
-        self.accumulate, self.scaler, self.compiled = accumulate, scaler, compiled
+        self.accumulate, self.scaler, self.compiled, self.ranks = accumulate, scaler, compiled, ranks
         device = replayer.device
         self.trained = [weight for weight in self.parameters() if weight.requires_grad]
-        # Each buffer starts on a 64-byte boundary; kernels are vectorised only for aligned tensors.
-        sizes = [weight.numel() + -weight.numel() % 16 for weight in self.trained]
-        self.flat = torch.zeros(sum(sizes), device=device)
-        for weight, buffer in zip(self.trained, self.flat.split(sizes), strict=True):
-            weight.grad = buffer[: weight.numel()].view_as(weight)
 
         # Linear layers run on half-precision copies. One fused cast then replaces autocast's two for each weight.
         self.copies: dict[str, Tensor] = {}
         self.originals: list[Tensor] = []
-        self.uncopied: list[Tensor] = []  # a tied weight is here for its look-ups, and has a copy for its decoder
+        uncopied: dict[Tensor, Tensor] = {}  # a tied weight is here for its look-ups, and has a copy for its decoder
         for prefix, module in self.named_modules():
             for name, weight in module.named_parameters(prefix, recurse=False):
                 if weight.requires_grad and isinstance(module, nn.Linear) and dtype != torch.float32:
                     self.copies[name] = nn.Parameter(weight.detach().to(dtype))
                     self.originals.append(weight)
-                elif weight.requires_grad and not any(weight is other for other in self.uncopied):
-                    self.uncopied.append(weight)
+                elif weight.requires_grad:
+                    uncopied[weight] = weight
         self._copied = set(self.originals)
+        # Each tensor that the loss is differentiated by, and the weight whose gradient that gives.
+        self._sources = dict(zip(self.copies.values(), self.originals, strict=True)) | uncopied
+        # Settled here, where all ranks agree. Later, a capture or a compilation may fail on one of them alone.
+        self._overlaps = ranks > 1 and not replayer.enabled and not compiled
+        most = _OVERLAPPING_BUCKETS if self._overlaps else 1
+        self.flat, self._buckets = buckets_of(self.trained, self._sources, most)
+        self._sent: list[Any] = []  # the all-reduces of the first so many buckets
+        self._sends_early = False
         self._tables = [
             table
             for module in model.modules()
@@ -92,13 +102,25 @@ class Gradients(nn.Module):
         if self.accumulate:
             self.flat.zero_()
 
-    def add(self, batch: dict[str, np.ndarray]) -> Tensor:
-        """Adds the gradient of this batch's share of the step's loss, and returns that share."""
-        if "input_ids" not in batch:
+    def add(self, batch: dict[str, np.ndarray], ends_step: bool = True) -> Tensor:
+        """Adds the gradient of this batch's share of the step's loss, and returns that share.
+
+        After the batch that `ends_step`, the buffers hold the sum over all ranks.
+        """
+        self._sends_early = self._overlaps and ends_step
+        if "input_ids" in batch:
+            self._run(batch)
+        else:
             if not self.accumulate:
                 self.flat.zero_()
             self._record(torch.zeros_like(self.totals))
-            return self.latest
+        if self.ranks > 1 and ends_step:
+            self._sent += [bucket.send() for bucket in self._buckets[len(self._sent) :]]
+            while self._sent:
+                self._sent.pop().wait()
+        return self.latest
+
+    def _run(self, batch: dict[str, np.ndarray]) -> None:
         try:
             self.replayer(self._differentiate, batch)
         except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
@@ -107,14 +129,13 @@ class Gradients(nn.Module):
             logger.warning("Compiling failed, so blocks run uncompiled: %s", str(error).splitlines()[0])
             self.uncompile()
             self.replayer(self._differentiate, batch)
-        return self.latest
 
     def release(self) -> None:
         """Leaves the model as a plain one, and frees the buffers and the graphs."""
         self.uncompile()
         self.replayer.release()
         self.eval()  # which also frees dropout's masks
-        self.flat, self.copies = self.flat.new_empty(0), {}
+        self.flat, self.copies, self._sources, self._buckets = self.flat.new_empty(0), {}, {}, []
         for weight in self.trained:
             weight.grad = None
 
@@ -130,19 +151,44 @@ class Gradients(nn.Module):
 
     def forward(self, batch: dict[str, Tensor]) -> None:
         """The backward pass is in here too, since activation checkpointing must recompute with the same copies."""
-        with autocast(self.replayer.device, self.dtype), _sparse_gradients(self._tables), private_operators():
-            sums = self.objective(self.model, batch)
-        parts = torch.stack([sums[name].float() for name in self.objective.names]) / batch["counts"]
-        loss = parts.sum() if self.scaler is None else self.scaler.scale(parts.sum())
-        gradients = torch.autograd.grad(loss, [*self.copies.values(), *self.uncopied], materialize_grads=True)
-        # Nothing lasting has changed before this line, so a batch that failed can be tried again.
-        self._store(self.originals, gradients[: len(self.copies)])
-        self._store(self.uncopied, gradients[len(self.copies) :])
+        with private_operators():
+            with autocast(self.replayer.device, self.dtype), _sparse_gradients(self._tables):
+                sums = self.objective(self.model, batch)
+            parts = torch.stack([sums[name].float() for name in self.objective.names]) / batch["counts"]
+            loss = parts.sum() if self.scaler is None else self.scaler.scale(parts.sum())
+            with self._sending_early():
+                gradients = torch.autograd.grad(loss, list(self._sources), materialize_grads=True)
+        # In a compiled run nothing lasting has changed before this line, so a batch that failed can be tried again.
+        for bucket in self._buckets[len(self._sent) :]:
+            self._fill(bucket, dict(zip(self._sources, gradients, strict=True)))
         self._record(parts.detach())
 
-    def _store(self, weights: list[Any], gradients: Sequence[Tensor]) -> None:
+    @contextmanager
+    def _sending_early(self) -> Iterator[None]:
+        """Sends each bucket once its gradients are there, but never out of turn: all ranks must keep to one order."""
+        arrived: dict[Tensor, Tensor] = {}
+
+        def arrive(source: Tensor, gradient: Tensor) -> None:
+            arrived[source] = gradient
+            for bucket in self._buckets[len(self._sent) :]:
+                if not all(needed in arrived for needed in bucket.sources):
+                    break
+                self._fill(bucket, arrived)
+                self._sent.append(bucket.send())
+
+        with ExitStack() as hooks:
+            for source in self._sources if self._sends_early else ():
+                hooks.enter_context(source.register_hook(partial(arrive, source)))
+            yield
+
+    def _fill(self, bucket: Bucket, gradients: dict[Tensor, Tensor]) -> None:
+        """The copies go first, since a tied weight's look-ups are added to its decoder's gradient."""
+        pairs = [(self._sources[source], source) for source in bucket.sources]
+        self._store([(weight, gradients[source]) for weight, source in pairs if source is not weight])
+        self._store([(weight, gradients[source]) for weight, source in pairs if source is weight])
+
+    def _store(self, pairs: list[tuple[Any, Tensor]]) -> None:
         """The gradients have one dtype: a mixed list would fall back to a kernel for each tensor."""
-        pairs = list(zip(weights, gradients, strict=True))
         if dense := [(weight.grad, values) for weight, values in pairs if not values.is_sparse]:
             store: Any = torch._foreach_add_ if self.accumulate else torch._foreach_copy_
             store(*zip(*dense, strict=True))

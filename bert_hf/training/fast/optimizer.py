@@ -14,6 +14,7 @@ from bert_hf.training.fast.gradients import Gradients
 from bert_hf.training.fast.orthogonal import orthogonalize
 
 _MUON_MOMENTUM = 0.95
+_NUMBERS_IN_CACHE = 2**21  # a CPU takes Muon's matrices a few at a time
 
 
 class FusedOptimizer(torch.optim.Optimizer):
@@ -66,15 +67,21 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _muon(self, group: dict[str, Any], rate: Tensor, excess: Tensor) -> None:
         weights = group["params"]
-        gradient = torch.stack([weight.grad for weight in weights]).div_(excess)
         state = self.state[weights[0]]  # the group's momenta are one tensor, kept under its first weight
         if not state:
-            state["momentum"] = torch.zeros_like(gradient)
-        state["momentum"].lerp_(gradient, 1 - _MUON_MOMENTUM)
-        direction = gradient.lerp_(state["momentum"], _MUON_MOMENTUM)
-        update = orthogonalize(direction.bfloat16() if self.gradients.dtype == torch.bfloat16 else direction)
+            state["momentum"] = weights[0].new_zeros(len(weights), *weights[0].shape)
+        at_once = len(weights) if weights[0].is_cuda else max(1, _NUMBERS_IN_CACHE // weights[0].numel())
+        for start in range(0, len(weights), at_once):
+            part = slice(start, start + at_once)
+            self._muon_step(weights[part], state["momentum"][part], group["weight_decay"], rate, excess)
+
+    def _muon_step(self, weights: list[Any], momentum: Tensor, decay: float, rate: Tensor, excess: Tensor) -> None:
+        gradient = torch.stack([weight.grad for weight in weights]).div_(excess)
+        momentum.lerp_(gradient, 1 - _MUON_MOMENTUM)
+        direction = gradient.lerp_(momentum, _MUON_MOMENTUM)
+        update = orthogonalize(direction, self.gradients.dtype)
         # This scale gives the update the size of a typical AdamW one, so that both share a learning rate.
         direction.copy_(update).mul_(rate * (0.2 * max(weights[0].shape) ** 0.5))
-        if group["weight_decay"]:
-            torch._foreach_mul_(weights, 1 - rate * group["weight_decay"])
+        if decay:
+            torch._foreach_mul_(weights, 1 - rate * decay)
         torch._foreach_sub_(weights, direction.unbind())

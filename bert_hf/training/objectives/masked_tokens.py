@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from bert_hf.data.ragged import IGNORED
-from bert_hf.model.kernels import compute_dtype
+from bert_hf.inference.operators import product
+from bert_hf.model.kernels import apply_linear, compute_dtype
 from bert_hf.model.packed import token_owners
 from bert_hf.training.objectives.base import Batch, StateObjective
 
@@ -29,16 +30,17 @@ class _DecodedCrossEntropy(torch.autograd.Function):
         if states.is_cuda and (spare := -vocabulary % 8):  # tensor cores need aligned sizes
             weight, bias = functional.pad(weight, (0, 0, 0, spare)), functional.pad(bias, (0, spare), value=-torch.inf)
         counted = (targets != IGNORED)[:, None].to(states.dtype)
-        rows = max(256, _CHUNK_LOGITS[states.device.type] // vocabulary)
+        # Each chunk makes a whole gradient of the weight, so a few large chunks are cheaper than many small ones.
+        rows = max(4 * states.shape[1], _CHUNK_LOGITS[states.device.type] // vocabulary)
         likelihoods, state_gradients = [], []
         sums: list[Tensor] = []  # of the weight's and the bias's gradients
         chunks = zip(states.split(rows), targets.clamp(min=0)[:, None].split(rows), counted.split(rows), strict=True)
         for chunk, target, counts in chunks:
-            errors = functional.linear(chunk, weight, bias).softmax(-1)
+            errors = apply_linear(lambda rows: functional.linear(rows, weight, bias), chunk).softmax(-1)
             likelihoods.append(errors.gather(1, target))
             errors.scatter_(1, target, likelihoods[-1] - 1)
-            state_gradients.append(errors @ weight)
-            parts = errors.T @ (chunk * counts), (counts.T @ errors)[0]
+            state_gradients.append(product(errors, weight))
+            parts = product(errors.T, chunk * counts), (counts.T @ errors)[0]
             sums = [total.float().add_(part) for total, part in zip(sums, parts, strict=True)] if sums else [*parts]
         ctx.save_for_backward(torch.cat(state_gradients) * counted, *(total[:vocabulary] for total in sums))
         return -(torch.cat(likelihoods).float().clamp(min=1e-37).log() * counted).sum()
