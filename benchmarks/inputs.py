@@ -6,6 +6,7 @@ from typing import Any
 
 import transformers
 
+from benchmarks.jobs import REHEARSAL
 from bert_hf.arguments import ClassifyArguments, PretrainArguments
 from bert_hf.convert.loading import load_tokenizer
 from bert_hf.data.classification import ClassifierTokenizer
@@ -51,7 +52,8 @@ class Paths:
             )
             tokenizer = choose_tokenizer(flags, _texts(flags), "base", SEED)
             portable_copy(tokenizer, model_max_length=512).save_pretrained(folder)
-            transformers.BertForSequenceClassification(transformers.BertConfig()).save_pretrained(folder)
+            config = transformers.BertConfig(num_hidden_layers=1 if REHEARSAL else 12)
+            transformers.BertForSequenceClassification(config).save_pretrained(folder)
         return str(folder)
 
 

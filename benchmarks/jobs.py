@@ -2,27 +2,37 @@
 
 import importlib
 import json
+import math
 import multiprocessing
 import os
+import socket
 import subprocess
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
+from accelerate.utils import patch_environment
 from filelock import FileLock
 
 from bert_hf.devices import keeping_freed_memory
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ON_GPU = DEVICE.type == "cuda"
+# A rehearsal takes a GPU's way through the benchmarks on a CPU, at a toy size. Its figures mean nothing.
+REHEARSAL = bool(os.environ.get("REHEARSAL"))
+AS_ON_GPU = ON_GPU or REHEARSAL
 _held: list[Any] = []
 
 
 class Job:
-    """Calls `function(**options)` in a new process."""
+    """Calls `function(**options)` in a new process. One that is still running at the `deadline` is killed."""
+
+    deadline = math.inf  # on the clock of `time.perf_counter`
 
     def __init__(self, folder: Path, name: str, function: Callable, /, **options: Any) -> None:
         self.stem = folder / "".join(letter if letter.isalnum() else "_" for letter in name)
@@ -32,19 +42,29 @@ class Job:
         with self.stem.with_suffix(".log").open("w") as log:
             self.process = subprocess.Popen([sys.executable, "-m", __name__, self.stem, call], stdout=log, stderr=log)
 
+    def is_over(self) -> bool:
+        if self.process.poll() is None and time.perf_counter() > self.deadline:
+            with suppress(psutil.NoSuchProcess):
+                for process in [*psutil.Process(self.process.pid).children(recursive=True), self.process]:
+                    process.kill()
+        return self.process.poll() is not None
+
     def is_waiting_or_over(self) -> bool:
-        return self.stem.with_suffix(".ready").exists() or self.process.poll() is not None
+        return self.is_over() or self.stem.with_suffix(".ready").exists()
 
     def result(self) -> dict[str, Any]:
-        if self.process.wait():
-            return {"failed": self.stem.with_suffix(".log").read_text().strip().splitlines()[-1][:200]}
+        while not self.is_over():
+            time.sleep(0.02)
+        if self.process.returncode:
+            last_line = self.stem.with_suffix(".log").read_text().strip().rpartition("\n")[2][:200]
+            return {"failed": "out of time" if time.perf_counter() > self.deadline else last_line or "no message"}
         seconds = time.perf_counter() - self.started
         return json.loads(self.stem.with_suffix(".json").read_text()) | {"process_seconds": seconds}
 
 
 def side_by_side(folder: Path, calls: dict[str, tuple[Callable, dict[str, Any]]]) -> dict[str, dict[str, Any]]:
     """On a GPU, all start up and compile at once, and then take turns to be timed. On a CPU, one after another."""
-    if not ON_GPU:
+    if not AS_ON_GPU:
         return {name: Job(folder, name, call[0], **call[1]).result() for name, call in calls.items()}
     for stale in folder.glob("*.ready"):
         stale.unlink()
@@ -55,8 +75,23 @@ def side_by_side(folder: Path, calls: dict[str, tuple[Callable, dict[str, Any]]]
     return {name: job.result() for name, job in jobs.items()}
 
 
+def on_ranks(folder: Path, name: str, ranks: int, function: Callable, options: dict[str, Any]) -> dict[str, Any]:
+    """The first rank's result. The ranks share this machine's cores equally."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free.getsockname()[1], "GLOO_SOCKET_IFNAME": "lo"}
+    group |= {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "OMP_NUM_THREADS": torch.get_num_threads() // ranks or 1}
+    jobs = []
+    for rank in range(ranks):
+        variables = group | {"RANK": rank, "LOCAL_RANK": rank, "ACCELERATE_USE_CPU": not ON_GPU}
+        with patch_environment(**variables):
+            jobs.append(Job(folder, f"{name}, rank {rank}", function, **options))
+    return [job.result() for job in jobs][0]
+
+
 def wait_for_turn() -> None:
     """Within a job: waits until no other job is at work. The turn lasts until this job's process ends."""
+    if not AS_ON_GPU or "RANK" in os.environ:  # then no other job runs
+        return
     stem = Path(sys.argv[1])
     if ON_GPU:
         torch.cuda.empty_cache()

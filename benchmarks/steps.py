@@ -1,7 +1,8 @@
 """Training steps in their steady state, data loading included."""
 
+import os
 import tempfile
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import islice
 from typing import Any
 
@@ -10,13 +11,25 @@ import torch
 import transformers
 
 from benchmarks import inputs, stock
-from benchmarks.jobs import DEVICE, ON_GPU, clock, finish, peak_gigabytes, side_by_side, wait_for_turn
+from benchmarks.jobs import (
+    AS_ON_GPU,
+    DEVICE,
+    ON_GPU,
+    REHEARSAL,
+    clock,
+    finish,
+    on_ranks,
+    peak_gigabytes,
+    side_by_side,
+    wait_for_turn,
+)
 from benchmarks.stock import Setup
 from bert_hf.arguments import ClassifyArguments, PretrainArguments
 from bert_hf.commands.classify import classify
 from bert_hf.commands.pretrain import pretrain
 from bert_hf.data.collators import PackingCollator
 from bert_hf.devices import fast_dtype
+from bert_hf.inference.operators import product
 from bert_hf.training.fast.costs import flops_per_token
 
 _BLOCKS = 3 if ON_GPU else 1
@@ -64,7 +77,13 @@ def rows(paths: inputs.Paths, names: list[str]) -> dict[str, Row]:
         "short": lambda: classifier("16x64", 16, 64),
         "reviews": lambda: classifier(f"{reviews} reviews up to 512", reviews, 512),
     }
-    return {name: makers[name]() for name in names}
+    found = {name: makers[name]() for name in names}
+    return {name: _toy(row) for name, row in found.items()} if REHEARSAL else found
+
+
+def _toy(row: Row) -> Row:
+    flags = row.flags if row.classifies else row.flags | {"config_overrides": "num_hidden_layers=1"}
+    return replace(row, flags=flags, batch=2, cycle=2, layers=1)
 
 
 def setups(row: Row) -> dict[str, Setup]:
@@ -72,11 +91,11 @@ def setups(row: Row) -> dict[str, Setup]:
     found = {"tutorial": Setup(tutorial=True)}
     for family in ("bert",) if row.classifies else ("bert", "modernbert"):
         found[family] = Setup(family, cudnn=row.dropout == 0)
-        if ON_GPU:
+        if AS_ON_GPU:
             found[f"{family}, compiled"] = Setup(family, cudnn=row.dropout == 0, compile="default")
         else:
             found[f"{family}, eager attention"] = Setup(family, attention="eager")
-    if ON_GPU and row.batch * row.length <= 2048:
+    if AS_ON_GPU and row.batch * row.length <= 2048:
         found["bert, compiled with CUDA graphs"] = Setup(cudnn=True, compile="reduce-overhead")
     return found
 
@@ -120,7 +139,7 @@ def time_ours(row: dict[str, Any], changes: dict[str, Any]) -> None:
 
     transformers.trainer.DEFAULT_CALLBACKS.append(Stopwatch(warm, block, describe))
     training = {"per_device_train_batch_size": spec.batch} | changes.pop("training", {})
-    flags = spec.flags | changes | {"output_dir": tempfile.mkdtemp(), "training": training}
+    flags = spec.flags | changes | {"training": training}
     classify(ClassifyArguments(**flags)) if spec.classifies else pretrain(PretrainArguments(**flags))
 
 
@@ -146,7 +165,9 @@ def time_stock(row: dict[str, Any], setup: dict[str, Any]) -> None:
         source, collator, np.concatenate([order[middle:][: spec.batch] for middle in middles]), chosen
     )
     batches = [samples[start : start + spec.batch] for start in range(0, len(samples), spec.batch)]
-    stream = [sample for step in range(warm + timed + 1) for sample in batches[step % spec.cycle]]
+    # Every rank gets the same batch, so that none waits for another's longer one.
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    stream = [sample for step in range(warm + timed + 1) for sample in batches[step % spec.cycle] * ranks]
     tokens = timed * sum(len(sample["input_ids"]) for sample in samples) / spec.cycle
 
     options = {"per_device_train_batch_size": spec.batch, "train_sampling_strategy": "sequential"}
@@ -155,35 +176,46 @@ def time_stock(row: dict[str, Any], setup: dict[str, Any]) -> None:
     trainer.train()
 
 
-def matrix_rate() -> float:
-    """FLOP/s of a large matrix product in the device's fast precision, the best of five."""
+def matrix_rate(dtype: torch.dtype) -> float:
+    """FLOP/s of a large matrix product, the best of five."""
     size = 8192 if ON_GPU else 2048
-    matrix, best = torch.randn(size, size, device=DEVICE).to(fast_dtype(DEVICE)), 0.0
+    matrix, best = torch.randn(size, size, device=DEVICE).to(dtype), 0.0
     for _ in range(5):
         start = clock()
         for _ in range(5):
-            matrix @ matrix
+            product(matrix, matrix)
         best = max(best, 10 * size**3 / (clock() - start))
     return best
 
 
-def run(paths: inputs.Paths, names: list[str], ours_only: bool = False) -> dict[str, Any]:
-    """The rows given in one call warm up together on a GPU, so they must fit in its memory together."""
-    calls = {}
+def run(paths: inputs.Paths, names: list[str], ours_only: bool, fp32: bool, ranks: int) -> dict[str, Any]:
+    """The rows given in one call warm up together on a GPU, so they must fit in its memory together.
+
+    With several ranks, the batch and the figures are those of one of them.
+    """
+    calls, variant = {}, ", fp32" * fp32 + f", {ranks} ranks" * (ranks > 1)
+    precision = {"bf16": False, "fp16": False} if fp32 else {}
     for row in rows(paths, names).values():
         (inputs.classification_data if row.classifies else inputs.pretraining_data)(row.flags)  # fills the cache
         for name, changes in ({"bert-hf": {}} | row.also).items():
-            calls[f"{row.title}: {name}"] = time_ours, {"row": asdict(row), "changes": changes}
+            own = {"output_dir": tempfile.mkdtemp(), "training": changes.get("training", {}) | precision}
+            calls[f"{row.title}{variant}: {name}"] = time_ours, {"row": asdict(row), "changes": changes | own}
         for name, setup in {} if ours_only else setups(row).items():
-            calls[f"{row.title}: {name}"] = time_stock, {"row": asdict(row), "setup": asdict(setup)}
+            if not (setup.tutorial and variant):
+                options = {"row": asdict(row), "setup": asdict(setup) | {"half": not fp32}}
+                calls[f"{row.title}{variant}: {name}"] = time_stock, options
+    if ranks > 1:
+        results = {name: on_ranks(paths.work, name, ranks, *call) for name, call in calls.items()}
+    else:
+        results = side_by_side(paths.work, calls)
     tables: dict[str, Any] = {}
-    for key, result in side_by_side(paths.work, calls).items():
+    for key, result in results.items():
         title, name = key.split(": ")
         tables.setdefault(title, {})[name] = result
-    rate = matrix_rate()
+    rate = matrix_rate(torch.float32 if fp32 else fast_dtype(DEVICE))
     for table in tables.values():
         flops = table["bert-hf"].get("flops", 0)
         for result in table.values():
             result.pop("flops", None), result.pop("process_seconds", None)
             result["share_of_matrix_rate"] = result.get("tokens_per_second", 0) * flops / rate
-    return tables | {"Matrix product": {"measured": {"tflops": rate / 1e12}}}
+    return tables | {f"Matrix product{variant}": {"measured": {"tflops": rate / 1e12}}}

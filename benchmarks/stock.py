@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from benchmarks.inputs import SEED
-from benchmarks.jobs import DEVICE, ON_GPU, keep_freed_memory
+from benchmarks.jobs import DEVICE, ON_GPU, REHEARSAL, keep_freed_memory
 from bert_hf.data.collators import PackingCollator
 from bert_hf.data.packing import round_up
 from bert_hf.data.ragged import IGNORED, starts_of
@@ -25,6 +25,7 @@ class Setup:
     cudnn: bool = False  # cuDNN attention plans anew for each shape
     compile: str | None = None  # torch.compile's mode; "reduce-overhead" is CUDA graphs, on one padded shape
     muon: bool = False
+    half: bool = True  # the device's fast precision, or else fp32
 
     @property
     def one_shape(self) -> bool:
@@ -107,14 +108,16 @@ def trainer(
         keep_freed_memory()  # an expert can ask the same of glibc, through its environment variables
         torch.backends.cuda.enable_cudnn_sdp(setup.cudnn)
         options |= {
-            "bf16": fast_dtype(DEVICE) == torch.bfloat16,
-            "fp16": fast_dtype(DEVICE) == torch.float16,
+            "bf16": setup.half and fast_dtype(DEVICE) == torch.bfloat16,
+            "fp16": setup.half and fast_dtype(DEVICE) == torch.float16,
             "optim": "adamw_torch_fused",
             "logging_nan_inf_filter": False,
             "dataloader_num_workers": 6 if ON_GPU else 0,
             "dataloader_persistent_workers": ON_GPU,
             "accelerator_config": {"non_blocking": ON_GPU},
             "torch_compile_mode": setup.compile,
+            "torch_compile_backend": "eager" if setup.compile and REHEARSAL else None,  # which takes seconds
+            "ddp_find_unused_parameters": False,
         }
     args = transformers.TrainingArguments(tempfile.mkdtemp(), **options | training)
     multiple = length if setup.one_shape else 8

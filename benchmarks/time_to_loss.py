@@ -3,15 +3,14 @@
 import os
 import tempfile
 import time
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import transformers
-from matplotlib.figure import Figure
 
 from benchmarks import inputs, stock
-from benchmarks.jobs import DEVICE, ON_GPU, clock, side_by_side, wait_for_turn
+from benchmarks.jobs import AS_ON_GPU, DEVICE, ON_GPU, clock, side_by_side, wait_for_turn
 from benchmarks.stock import Setup
 from bert_hf.arguments import PretrainArguments
 from bert_hf.commands.pretrain import pretrain
@@ -24,14 +23,16 @@ from bert_hf.tasks.defaults import PRETRAINING, SIZES
 from bert_hf.training.evaluation import evaluate
 from bert_hf.training.objectives import MaskedTokenLoss
 
-_ATTENTION = "sdpa" if ON_GPU else "eager"
+_BERT = Setup("bert", attention="sdpa" if ON_GPU else "eager", compile="default" if AS_ON_GPU else None)
+_MODERN = replace(_BERT, family="modernbert")
+_UNTIMED_STEPS = 20 if ON_GPU else 2 * AS_ON_GPU  # at a rate of 0, so that stock's compiling is free
 # The set-up, its masking, its dropout, and the three rates to try
 BASELINES = {
-    "stock BERT": (Setup("bert", attention=_ATTENTION), 0.15, 0.1, (3e-4, 6e-4, 1.2e-3)),
-    "stock ModernBERT": (Setup("modernbert", attention=_ATTENTION), 0.3, 0.0, (1e-3, 2e-3, 4e-3)),
-    "stock ModernBERT with Muon": (Setup("modernbert", attention=_ATTENTION, muon=True), 0.3, 0.0, (1e-3, 2e-3, 4e-3)),
+    "stock BERT": (_BERT, 0.15, 0.1, (3e-4, 6e-4, 1.2e-3)),
+    "stock ModernBERT": (_MODERN, 0.3, 0.0, (1e-3, 2e-3, 4e-3)),
+    "stock ModernBERT with Muon": (replace(_MODERN, muon=True), 0.3, 0.0, (1e-3, 2e-3, 4e-3)),
 }
-_OUR_SHARES = (0.025, 0.1, 0.2, 0.35)  # of the baselines' time
+_OUR_SHARES = (0.05, 0.2, 0.45)  # of the baselines' time
 
 
 class _ByTheClock(transformers.TrainerCallback):
@@ -41,9 +42,10 @@ class _ByTheClock(transformers.TrainerCallback):
         self.seconds = seconds
 
     def on_step_begin(self, args: Any, state: Any, control: Any, optimizer: Any = None, **_: Any) -> None:
-        if not state.global_step:
+        if state.global_step == _UNTIMED_STEPS:
+            wait_for_turn()
             self.start = clock()
-        self.share = (time.perf_counter() - self.start) / self.seconds
+        self.share = (time.perf_counter() - self.start) / self.seconds if state.global_step >= _UNTIMED_STEPS else 0
         warmup = PRETRAINING["warmup_steps"]
         for group in optimizer.param_groups:
             group["lr"] = args.learning_rate * max(0.0, min(self.share / warmup, (1 - self.share) / (1 - warmup)))
@@ -70,7 +72,6 @@ def train_stock(
     )
     if seconds:
         trainer.add_callback(timer := _ByTheClock(seconds))
-        wait_for_turn()
     trainer.train()
     seconds = seconds and clock() - timer.start
     # Scored by the same code, on the same masks.
@@ -109,6 +110,11 @@ def sweep(paths: inputs.Paths, flags: dict[str, Any], names: list[str], batch: i
     return side_by_side(paths.work, calls)
 
 
+def best_rate(swept: dict[str, Any], name: str) -> float:
+    runs = [run for key, run in swept.items() if key.startswith(f"{name},") and np.isfinite(run.get("loss", np.nan))]
+    return min(runs, key=lambda run: run["loss"])["rate"]
+
+
 def run(paths: inputs.Paths, flags: dict[str, Any], rates: dict[str, float], batch: int, seconds: float) -> dict:
     inputs.pretraining_data(flags)
     common = {"flags": flags, "batch": batch, "seconds": seconds}
@@ -130,7 +136,7 @@ def run(paths: inputs.Paths, flags: dict[str, Any], rates: dict[str, float], bat
         calls |= ours(share)
     results = side_by_side(paths.work, calls)
     theirs = [results[name] for name in rates if "loss" in results[name]]
-    for share in (0.6, 1):  # longer runs, only while a baseline is still ahead
+    for share in (0.7, 1):  # longer runs, only while a baseline is still ahead
         if not list(results.values())[-1].get("loss", 0) > min(run["loss"] for run in theirs):
             break
         results |= side_by_side(paths.work, ours(share))
@@ -144,20 +150,3 @@ def seconds_to_reach(loss: float, runs: list[dict[str, float]]) -> float:
     """Between the two runs around that loss, linearly in log time; never less than the shortest run took."""
     losses, seconds = (np.array([run[key] for run in reversed(runs)]) for key in ("loss", "seconds"))
     return float(np.exp(np.interp(loss, losses, np.log(seconds), left=np.nan)))
-
-
-def plot(tables: dict[str, dict[str, Any]], path: Path) -> None:
-    figure = Figure(figsize=(5.5 * len(tables), 4), layout="constrained")
-    for axes, (title, table) in zip(figure.subplots(1, len(tables), squeeze=False)[0], tables.items(), strict=True):
-        ours = [(run["seconds"], run["loss"]) for name, run in table.items() if name.startswith("bert-hf")]
-        axes.plot(*zip(*ours, strict=True), "o-", label="bert-hf")
-        for name in table.keys() & BASELINES.keys():
-            colour = f"C{1 + list(BASELINES).index(name)}"
-            axes.plot(table[name]["seconds"], table[name]["loss"], "s", color=colour, label=name)
-            axes.axhline(table[name]["loss"], color=colour, linestyle=":", linewidth=1)
-        axes.set(title=title, xscale="log", xlabel="seconds; each point is a complete run", ylabel="held-out MLM loss")
-        axes.minorticks_off()
-        ticks = [round(seconds) for seconds, _ in ours] + [round(axes.dataLim.xmax)]
-        axes.set_xticks(ticks, labels=map(str, ticks))
-        axes.legend()
-    figure.savefig(path, dpi=100)

@@ -9,7 +9,17 @@ import torch
 import transformers
 
 from benchmarks import inputs, stock
-from benchmarks.jobs import DEVICE, ON_GPU, Job, clock, keep_freed_memory, peak_gigabytes, side_by_side, wait_for_turn
+from benchmarks.jobs import (
+    DEVICE,
+    ON_GPU,
+    REHEARSAL,
+    Job,
+    clock,
+    keep_freed_memory,
+    peak_gigabytes,
+    side_by_side,
+    wait_for_turn,
+)
 from bert_hf.arguments import ClassifyArguments, PredictArguments
 from bert_hf.commands.classify import classify
 from bert_hf.commands.predict import predict
@@ -63,7 +73,7 @@ def predict_by_pipeline(
 
 def run_predict(paths: inputs.Paths) -> dict[str, Any]:
     """From a file to a file, loading the model included: in the device's fast precision, and in the default fp32."""
-    every, base, ours = 1 if ON_GPU else 50, paths.bert_base(), paths.work / "classifier"
+    every, base, ours = 1 if ON_GPU else 2000 if REHEARSAL else 100, paths.bert_base(), paths.work / "classifier"
     tokenizer = load_tokenizer(base)
     fields = {"max_seq_length": 512, "sep_token_id": tokenizer.sep_token_id, "text_columns": ["review"]}
     problem = {"problem_type": "single_label_classification"}
