@@ -29,7 +29,8 @@ def test_only_the_flags_given_are_set():
         ("train", "train is not a command"),
     ],
 )
-def test_mistakes_end_in_a_message(words, message):
+def test_mistakes_end_in_a_message(words, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     with pytest.raises(SystemExit, match=message):
         main(words.split())
 

@@ -73,9 +73,8 @@ class Gradients(nn.Module):
         self._copied = set(self.originals)
         # Each tensor that the loss is differentiated by, and the weight whose gradient that gives.
         self._sources = dict(zip(self.copies.values(), self.originals, strict=True)) | uncopied
-        # Settled here, where all ranks agree. Later, a capture or a compilation may fail on one of them alone.
-        self._overlaps = ranks > 1 and not replayer.enabled and not compiled
-        most = _OVERLAPPING_BUCKETS if self._overlaps else 1
+        # All ranks must have the same buckets, so these do not follow compiling, which depends on each one's device.
+        most = _OVERLAPPING_BUCKETS if ranks > 1 and not replayer.enabled else 1
         self.flat, self._buckets = buckets_of(self.trained, self._sources, most)
         self._sent: list[Any] = []  # the all-reduces of the first so many buckets
         self._sends_early = False
@@ -107,7 +106,7 @@ class Gradients(nn.Module):
 
         After the batch that `ends_step`, the buffers hold the sum over all ranks.
         """
-        self._sends_early = self._overlaps and ends_step
+        self._sends_early = ends_step and len(self._buckets) > 1 and not self.compiled
         if "input_ids" in batch:
             self._run(batch)
         else:
