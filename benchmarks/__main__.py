@@ -133,7 +133,8 @@ def main() -> None:
     if REHEARSAL:
         parser.set_defaults(seconds=10, batch=4, sweep_steps=4)
     options = parser.parse_args()
-    if minutes := options.minutes or ON_GPU and _GPU_SETS.keys() & set(options.parts) and _GPU_MINUTES:
+    runs_a_gpu_set = ON_GPU and any(part in _GPU_SETS for part in options.parts)
+    if minutes := options.minutes or (_GPU_MINUTES if runs_a_gpu_set else None):
         Job.deadline = time.perf_counter() + 60 * minutes
 
     paths = inputs.Paths(options.data, options.work or Path(tempfile.mkdtemp()))

@@ -45,7 +45,7 @@ _EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states")  # no command rea
 _CLASSIFIER_FIELDS = {
     "architectures", "id2label", "label2id", "problem_type", "pooling", "classifier_dropout", "max_seq_length",
     "truncation", "text_columns", "label_column", "keep_labels_apart", "target_mean", "target_scale", "threshold",
-    "max_windows", "stock_head",
+    "max_windows", "stock_head", "strict_bio",
 }  # fmt: skip
 
 

@@ -102,7 +102,7 @@ def fine_tuning_epochs(samples: int, batch: int, head_is_fitted: bool) -> float:
 def tagging_rate(config: BertHFConfig) -> float:
     """A label at every token steadies the gradient, so it bears a higher rate than a classifier's.
 
-    A Hub encoder gets less of that, or it finds fewer of the entities that training did not show.
+    A Hub encoder gets less of that: together with dropout, the lower rate did better on unseen entities.
     """
     return min((2.5 if config.from_scratch else 5 / 3) * fine_tuning_rate(config), 2e-3)
 

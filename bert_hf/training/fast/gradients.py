@@ -158,8 +158,9 @@ class Gradients(nn.Module):
             with self._sending_early():
                 gradients = torch.autograd.grad(loss, list(self._sources), materialize_grads=True)
         # In a compiled run nothing lasting has changed before this line, so a batch that failed can be tried again.
+        by_source = dict(zip(self._sources, gradients, strict=True))
         for bucket in self._buckets[len(self._sent) :]:
-            self._fill(bucket, dict(zip(self._sources, gradients, strict=True)))
+            self._fill(bucket, by_source)
         self._record(parts.detach())
 
     @contextmanager
