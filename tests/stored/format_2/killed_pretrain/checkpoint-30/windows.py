@@ -1,0 +1,47 @@
+"""Reading a long text in windows of nearly equal size, each framed as a text of its own."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .padding import take_columns
+
+
+def window_count(tokens: Any, window: int) -> Any:
+    """For texts of `tokens` tokens without their frames. Here and below, NumPy arrays or tensors."""
+    room = window - 2
+    return ((tokens + room - 1) // room).clip(min=1)
+
+
+def window_span(number: Any, tokens: Any, count: Any) -> tuple[Any, Any]:
+    """The tokens before window `number` of `count`, and those in it."""
+    before = number * tokens // count
+    return before, (number + 1) * tokens // count - before
+
+
+def in_windows(inputs: dict[str, Tensor], window: int) -> tuple[dict[str, Tensor], Tensor]:
+    """A batch that is padded on the right, as one with a row for each window; and [texts, windows], who owns which.
+
+    Every text gets as many rows as the batch's width could fill. Those that it does not need are all padding.
+    """
+    mask = inputs["attention_mask"]
+    texts, width = mask.shape
+    most = torch.sym_max(1, (width + window - 5) // (window - 2))
+    numbers = torch.arange(most, device=mask.device)[:, None]  # [windows, 1]
+    places = torch.arange(width, device=mask.device)[:window]  # within a window
+    tokens = (mask.sum(1) - 2).clip(min=0)[:, None, None]
+    count = window_count(tokens, window)
+    before, size = window_span(numbers, tokens, count)
+    # The text's own first and last token frame each window.
+    columns = torch.where(places > size, tokens + 1, (before + places) * (places > 0)).clip(max=width - 1)
+    is_real = (places <= size + 1) & (numbers < count)  # [texts, windows, places]
+
+    def spread(name: str, values: Tensor) -> Tensor:
+        chosen = places.expand_as(columns) if name == "position_ids" else columns
+        return take_columns(values, chosen.flatten(1)).reshape(-1, columns.shape[2], *values.shape[2:])
+
+    windows = {name: spread(name, values) for name, values in inputs.items()}
+    windows["attention_mask"] = windows["attention_mask"] * is_real.flatten(0, 1)
+    owners = torch.arange(texts, device=mask.device)
+    return windows, owners[:, None] == owners[:, None].expand_as(columns[..., 0]).flatten()
