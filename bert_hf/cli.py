@@ -1,6 +1,5 @@
 """The `bert-hf` command."""
 
-import gc
 import importlib
 import io
 import json
@@ -48,8 +47,6 @@ def main(words: Sequence[str] | None = None) -> None:
         with without_collecting():
             parsed = COMMANDS[name](**parse_flags(COMMANDS[name], flags, f"bert-hf {name}"))
             command = getattr(importlib.import_module(f"bert_hf.commands.{name}"), name)
-        if words is None:  # the process is ours, and its exit need not search those objects either
-            gc.freeze()
         result = command(parsed)
         # A person has the closing lines, and all_results.json. A program that reads the output gets the JSON.
         is_summed_up = closing.buffer and sys.stdout.isatty()

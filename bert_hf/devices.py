@@ -16,7 +16,7 @@ _keeps_freed_memory = False  # only the outermost use may put the settings back
 def fast_dtype(device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-    if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported():  # true of every CPU with AMX too
+    if device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16"):  # true of every CPU with AMX too
         return torch.bfloat16
     return torch.float32
 

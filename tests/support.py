@@ -127,8 +127,8 @@ def start(*words, ranks=1, **environment):
     )
 
 
-def finish(process, status=0):
-    output = process.communicate(timeout=240)[0]
+def finish(process, status=0, seconds=240):
+    output = process.communicate(timeout=seconds)[0]
     assert (process.returncode == 0) == (status == 0), output
     return output
 

@@ -16,7 +16,7 @@ from bert_hf.errors import InputError
 SAMPLE = Path(__file__).parent.parent / "sample" / "film_talk.txt"
 _MOST_ERROR = 0.1  # of a layer's outputs, as a share of their spread
 # Without VNNI, an x86 CPU adds pairs of products in 16 bits, which full-range weights would overflow.
-_HAS_FULL_RANGE = torch.cpu._is_vnni_supported()
+_HAS_FULL_RANGE = torch.cpu.get_capabilities().get("avx512_vnni", False)
 
 
 class Int8Linear(nn.Module):
@@ -84,8 +84,11 @@ def robust_layers(
 
 def with_int8_layers(model: Any, tokenizer: PreTrainedTokenizerBase) -> Any:
     """A twin of the model that shares its weights. The head, and each layer that is too sensitive, stays in float."""
-    if not hasattr(torch.ops.onednn, "qlinear_pointwise"):
-        raise InputError("This build of torch has no int8 kernels. Use `bert-hf export --format onnx --quantize int8`.")
+    if not torch.backends.mkldnn.is_available():
+        raise InputError(
+            "--dtype int8 needs oneDNN, which this build of torch lacks. Leave it out, or use "
+            "`bert-hf export --format onnx --quantize int8`."
+        )
     twin = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
     for name, layer in robust_layers(model, tokenizer, Int8Linear).items():
         twin.set_submodule(name, layer)

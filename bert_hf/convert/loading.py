@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -35,7 +35,6 @@ from bert_hf.model import BertHFConfig, BertHFForMaskedLM, BertHFModel
 from bert_hf.model.configuration_bert_hf import AUTO_CLASSES
 
 logger = logging.getLogger(__name__)
-Model = TypeVar("Model", bound=PreTrainedModel)
 
 _TOKEN_EMBEDDINGS = "encoder.embeddings.tokens.weight"
 _CLASSIFIER = ("head.", "classifier.")
@@ -54,7 +53,7 @@ def load_config(name: str | Path) -> BertHFConfig:
     return our_config(name, _config_with_type(name))
 
 
-def load_model(
+def load_model[Model: PreTrainedModel](
     model_class: type[Model],
     name: str | Path,
     new_head: bool = True,
@@ -124,7 +123,7 @@ def load_trained(name: str | Path, also_stock: bool = False) -> PreTrainedModel:
     return load_model(getattr(bert_hf.model, architecture), name, new_head=False)
 
 
-def from_weights(
+def from_weights[Model: PreTrainedModel](
     model_class: type[Model], config: Any, weights: dict[str, Tensor], dtype: torch.dtype = torch.float32
 ) -> tuple[Model, dict[str, Any]]:
     """A model that owns copies of `weights`, and transformers' report on them. Only missing weights are drawn."""
@@ -138,6 +137,7 @@ def from_weights(
             None,
             config=config,
             state_dict=copies,
+            use_kernels=False,
             dtype=dtype,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
@@ -266,6 +266,7 @@ def _backbone_weights(name: str | Path, fields: dict[str, Any]) -> dict[str, Ten
             str(name),
             config=AutoConfig.for_model(**fields),
             trust_remote_code=False,
+            use_kernels=False,
             dtype=torch.float32,
             ignore_mismatched_sizes=True,
             output_loading_info=True,

@@ -38,6 +38,7 @@ def _load_stock(name: str, config: BertHFConfig, dtype: torch.dtype) -> Any:
             name,
             config=transformers.AutoConfig.for_model(**config.backbone, **labels),
             trust_remote_code=False,
+            use_kernels=False,
             dtype=dtype,
             output_loading_info=True,
         )
@@ -46,8 +47,11 @@ def _load_stock(name: str, config: BertHFConfig, dtype: torch.dtype) -> Any:
 
 
 def require_onnx(*packages: str) -> None:
-    if not all(map(importlib.util.find_spec, packages)):
-        raise InputError("ONNX needs the extra packages: pip install 'bert-hf[onnx]'")
+    if missing := [name for name in packages if not importlib.util.find_spec(name)]:
+        raise InputError(
+            f"ONNX needs more packages: pip install {' '.join(missing)}. If pip finds no onnxruntime for your Python, "
+            "install bert-hf with its `onnx` extra on Python 3.14, which opens the same models."
+        )
 
 
 def onnx_session(path: Any) -> Any:

@@ -44,7 +44,7 @@ def export_stock(name: str, folder: Path) -> tuple[str, float]:
     )
     with quiet_transformers():
         stock.save_pretrained(folder)
-        stock = type(stock).from_pretrained(folder)
+        stock = type(stock).from_pretrained(folder, use_kernels=False)
     write_tokenizer(tokenizer, model.config, folder)
     head = head_of(model.config)
     if head == OF_TEXTS:

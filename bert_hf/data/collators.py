@@ -46,7 +46,8 @@ class PackingCollator:
 
     def collate(self, rows: Rows, indices: np.ndarray, seed: int, epoch: int, layout: Layout) -> Batch:
         """One batch. What is drawn at random depends on the seed, the epoch and each row's number alone."""
-        packer = Packer(self.tokenizer.pad_token_id or 0, rows.longest, layout, self.target_share)
+        spread = float(rows.lengths[:: 1 + len(rows) // 1000].std())  # of a thousand rows, to stay quick
+        packer = Packer(self.tokenizer.pad_token_id or 0, rows.longest, layout, self.target_share, spread)
         return packer(self.draw(rows, indices, seed, epoch))
 
     def draw(self, rows: Rows, indices: np.ndarray, seed: int, epoch: int) -> Samples:

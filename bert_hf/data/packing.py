@@ -11,6 +11,7 @@ A packed batch has
     labels                                    a classifier's, [samples]; or [1, targets], padded with IGNORED
 """
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -23,9 +24,10 @@ from bert_hf.model.windows import window_count, window_span
 Batch = dict[str, np.ndarray]
 # anywhere: rows that any device reads well
 # cpu: the same, but long samples stand in a single row
-# gpu: spends a few per cent on padding, so that a handful of CUDA graphs covers a run
+# gpu: rows of 128 tokens or more, as wide as the batch needs
+# graphs: one width for a whole run, and some empty rows, so that a handful of CUDA graphs covers it
 # padded: a sample a row with an attention mask, for encoders that cannot keep packed samples apart
-Layout = Literal["anywhere", "cpu", "gpu", "padded"]
+Layout = Literal["anywhere", "cpu", "gpu", "graphs", "padded"]
 _WIDE = 256  # up to this width, a dense mask is the quickest way to keep samples apart
 
 
@@ -72,6 +74,7 @@ class Packer:
     longest: int
     layout: Layout = "cpu"
     target_share: float = 0.15
+    spread: float = 0.0  # the standard deviation of the data's lengths
 
     def __call__(self, samples: Samples) -> Batch:
         if samples.window is None:
@@ -85,7 +88,7 @@ class Packer:
 
     def _pack(self, samples: Samples, most_samples: int, owners: np.ndarray | None = None) -> Batch:
         lengths = samples.lengths.astype(np.int64)
-        starts, rows, width = self._places(lengths)
+        starts, rows, width = self._places(lengths, len(lengths) if owners is None else int(owners[-1]))
         positions = positions_in(lengths)
         slots = starts.repeat(lengths) + positions
 
@@ -117,20 +120,25 @@ class Packer:
         batch["position_ids"] = lay_out(positions)
         if lengths.min() < width:
             batch["sample_ids"] = lay_out(np.arange(1, len(lengths) + 1).repeat(lengths))
-        if (width if self.layout == "gpu" else lengths.max()) > _WIDE:
+        if (width if self.layout == "graphs" else lengths.max()) > _WIDE:
             edges = np.union1d(starts + lengths, np.arange(rows + 1) * width)
             batch["boundaries"] = np.pad(edges, (0, most_samples + rows + 1 - len(edges)), "edge")
         return batch
 
-    def _places(self, lengths: np.ndarray) -> tuple[np.ndarray, int, int]:
+    def _places(self, lengths: np.ndarray, texts: int) -> tuple[np.ndarray, int, int]:
+        """Each sample's offset, the rows, and their width. There are fewer `texts` than samples that are windows."""
         longest = int(lengths.max())
         if self.layout == "padded":
             return np.arange(len(lengths)) * longest, len(lengths), longest
         if self.layout == "gpu":
             width = min(round_up(self.longest, 8), max(128, 1 << (longest - 1).bit_length()))
-            width *= -(-128 // width)
+            width = round_up(128, width)
+            return *place(lengths, width), width
+        if self.layout == "graphs":
+            width = round_up(128, round_up(self.longest, 8))
             starts, rows = place(lengths, width)
-            return starts, round_up(rows, 1 << max(0, rows.bit_length() - 5)), width
+            # Rows come in steps of their own standard deviation, so about six counts cover nearly all batches.
+            return starts, round_up(rows, max(1, math.ceil(self.spread * texts**0.5 / width))), width
         if longest > _WIDE and self.layout == "cpu":  # they are attended to one by one, so they need no gaps
             return starts_of(lengths), 1, round_up(lengths.sum(), 64)
         # Wider rows leave fewer gaps, and cost more attention: about a 2,000th of a token's work for each column.
@@ -141,7 +149,7 @@ class Packer:
         return min(layouts, key=lambda layout: layout[1] * layout[2] * (2000 + layout[2]))
 
     def _target_places(self, targets: int, tokens: int) -> int:
-        if self.layout != "gpu":
+        if self.layout != "graphs":
             return round_up(max(targets, 1), 16)
         # A function of the rows alone, but for the rare batch that draws more: targets are never cut to fit.
         expected = (self.target_share or 1) * tokens  # where nothing is masked, each token has a label

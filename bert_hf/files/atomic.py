@@ -55,8 +55,12 @@ def _staging_folder(parent: Path, target: Path, faults: tuple[type[Exception], .
         yield staging
     except WriteError:
         raise
-    except faults as error:
-        cause = getattr(error, "strerror", None) or first_line(error)
+    except Exception as error:
+        # A library that tidies up after a failed write may fail again, with an error that hides the first.
+        fault = error if isinstance(error, faults) else None if error.__cause__ else error.__context__
+        if not isinstance(fault, faults):
+            raise
+        cause = getattr(fault, "strerror", None) or first_line(fault)
         raise WriteError(f"Cannot write {target}: {cause}. Is the disk full, or the folder read-only?") from error
     finally:
         shutil.rmtree(staging, ignore_errors=True)

@@ -1,5 +1,6 @@
 """Telling by its content whether a file is still what was written."""
 
+import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,8 @@ def file_hash(path: Path) -> str | None:
     """None if there is no such file."""
     if not path.is_file():
         return None
-    state = xxhash.xxh3_128()
     with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            state.update(block)
-    return state.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
 
 
 def weights_digest(model: Any) -> str:

@@ -62,14 +62,14 @@ class WordCountModel:
             self.weights[number], self.biases[number] = found.coef_[0], found.intercept_[0]
         return self
 
-    def _features(self, counted: list, columns: int) -> sparse.csr_matrix:
+    def _features(self, counted: list, columns: int) -> sparse.csr_array:
         """`counted` has a row for each first text, and then one for each second. A pair also shows what it shares."""
-        texts = sparse.hstack(counted, format="csr")
+        texts = sparse.csr_array(sparse.hstack(counted))
         if columns == 1:
             return texts
         first, second = texts[: texts.shape[0] // 2], texts[texts.shape[0] // 2 :]
         shared = first.multiply(second)
-        return sparse.hstack([abs(first - second), shared, sparse.csr_matrix(shared.sum(1))], format="csr")
+        return sparse.hstack([abs(first - second), shared, sparse.csr_array(shared.sum(1)[:, None])], format="csr")
 
     def scores(self, columns: list[list[str]]) -> np.ndarray:
         """[rows, classes], to be read as a classifier's logits are."""

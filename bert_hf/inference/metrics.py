@@ -15,7 +15,9 @@ _SHUFFLES, _MOST_ROWS_SHUFFLED = 400, 5000
 
 
 def per_class(predictions: np.ndarray, references: np.ndarray, classes: int) -> dict[str, np.ndarray]:
-    found = metrics.precision_recall_fscore_support(references, predictions, labels=range(classes), zero_division=0)
+    found = metrics.precision_recall_fscore_support(
+        references, predictions, labels=range(classes), average=None, zero_division=0
+    )
     return dict(zip(("precision", "recall", "f1", "support"), (*found[:3], found[3].astype(int)), strict=True))
 
 

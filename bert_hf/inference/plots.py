@@ -1,6 +1,5 @@
 """The loss curve and the confusion matrix."""
 
-import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -68,8 +67,7 @@ def tick_labels(names: list[str], shown: np.ndarray) -> list[str]:
 
     def label(index: int) -> str:
         name = names[index]
-        # Older releases of matplotlib neither join Arabic letters nor write from right to left.
-        if any(ord(letter) not in glyphs or unicodedata.bidirectional(letter) in ("R", "AL") for letter in name):
+        if any(ord(letter) not in glyphs for letter in name):
             return f"#{index}"
         return name if len(name) <= _LONGEST_NAME else f"#{index} {name[:_LONGEST_NAME]}…"
 

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .configuration_bert_hf import BertHFConfig
 from .kernels import FLASH_KERNEL, compute_dtype, dropout
 
 _WIDEST_PLAIN_ATTENTION = 1024  # it holds all the scores at once, and they grow with the square of the width
+_LARGEST_FLASH_HEAD = 192  # on some Ampere and Ada cards, the backward pass takes no larger one
 _LENGTH_STEP = 32  # oneDNN builds kernels for each new shape, which takes longer than using them
 
 
@@ -22,6 +24,7 @@ class Attention(Protocol):
 
 
 def attention_over(
+    config: BertHFConfig,
     states: Tensor,
     attention_mask: Tensor | None = None,
     sample_ids: Tensor | None = None,
@@ -35,7 +38,7 @@ def attention_over(
     """
     rows, width = states.shape[:2]
     flash = None if boundaries is None else FLASH_KERNEL.get()
-    if boundaries is not None and flash and _has_flash_attention(states.device, compute_dtype(states)):
+    if boundaries is not None and flash and _suits_flash_attention(states, config):
         return _Flash(flash, boundaries.int(), width, window)
     if boundaries is not None and states.is_cpu:
         lengths = [length for length in boundaries.diff().tolist() if length]
@@ -128,10 +131,13 @@ def _weights(query: Tensor, key: Tensor, bias: Tensor | None, dropout_p: float) 
     return dropout(scores.softmax(-1), dropout_p)
 
 
-def _has_flash_attention(device: torch.device, dtype: torch.dtype) -> bool:
+def _suits_flash_attention(states: Tensor, config: BertHFConfig) -> bool:
+    head_size = config.hidden_size // config.num_attention_heads
     return (
-        device.type == "cuda"
-        and dtype != torch.float32
+        states.is_cuda
+        and compute_dtype(states) != torch.float32
+        and head_size % 8 == 0
+        and head_size <= _LARGEST_FLASH_HEAD
         and torch.backends.cuda.is_flash_attention_available()
-        and torch.cuda.get_device_capability(device) >= (8, 0)
+        and torch.cuda.get_device_capability(states.device) >= (8, 0)
     )

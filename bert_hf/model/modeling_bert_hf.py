@@ -32,7 +32,7 @@ from .backbone import run_backbone
 from .kernels import compute_dtype, dropout, free_dropout_masks
 from .layers import Block, Embeddings, MaskedTokenHead, NextSentenceHead, StockHead, norm_for, rotations
 from .losses import label_losses, token_loss
-from .packed import packed_batch, positions_in_samples
+from .packed import group_means, packed_batch, positions_in_samples, token_owners
 from .padding import first_states, text_starts
 from .pairs import packed_differences, padded_differences
 from .truncation import truncate
@@ -68,6 +68,12 @@ class BertHFPreTrainedModel(PreTrainedModel):
         if getattr(module, "adds_to_residual", False) and self.config.pre_norm:
             depth = 2 * self.config.num_hidden_layers
             initialization.normal_(module.weight, std=self.config.initializer_range / depth**0.5)
+
+    @classmethod
+    def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
+        """By itself, transformers would fetch kernels from the Hub on a GPU and run them. Here it must be asked to."""
+        kwargs.setdefault("use_kernels", "kernel_config" in kwargs)
+        return super().from_pretrained(*args, **kwargs)
 
     def save_pretrained(self, save_directory: str | os.PathLike, *args: Any, **kwargs: Any) -> None:
         """Saves this code too, so that the folder loads with `trust_remote_code=True` where bert-hf is absent."""
@@ -154,7 +160,7 @@ class BertHFModel(BertHFPreTrainedModel):
         depth = len(self.layers) + 1 if every_layer else 1
         weights: list[Tensor] | None = [] if with_attentions else None
         position_ids = position_ids.expand(rows, width)
-        pattern = partial(attention_over, embedded, attention_mask, sample_ids, weights=weights)
+        pattern = partial(attention_over, self.config, embedded, attention_mask, sample_ids, weights=weights)
         flat = self._encode(self.embeddings(embedded, position_ids, token_type_ids), position_ids, pattern, depth)
         states = tuple(layer.view(rows, width, -1) for layer in flat)
         return BaseModelOutput(
@@ -166,7 +172,7 @@ class BertHFModel(BertHFPreTrainedModel):
     def read_packed(self, batch: Mapping[str, Tensor], read: Tensor | None, depth: int = 1) -> list[Tensor]:
         """The last `depth` layers' states, each [len(read), hidden], at the flat positions `read` (None: all)."""
         embedded, position_ids = self.embeddings.tokens(batch["input_ids"]), batch["position_ids"]
-        pattern = partial(attention_over, embedded, None, batch.get("sample_ids"), batch.get("boundaries"))
+        pattern = partial(attention_over, self.config, embedded, None, batch.get("sample_ids"), batch.get("boundaries"))
         states = self.embeddings(embedded, position_ids, batch.get("token_type_ids"))
         if compute_dtype(states) == torch.bfloat16:
             states = states.bfloat16()  # halves the traffic of every norm and residual sum; fp16 could overflow
@@ -345,18 +351,15 @@ class BertHFForSequenceClassification(BertHFPreTrainedModel):
         pooled = list(map(of_each_row, layers))
         if owned is None:
             return self._join(pooled)
-        return self._means(pooled, owned * (tokens if self.takes_means else tokens.clamp(max=1)))
-
-    def _means(self, layers: list[Tensor], weights: Tensor) -> Tensor:
-        """Each of `layers` is [items, hidden], and `weights` is [samples, items]."""
+        weights = owned * (tokens if self.takes_means else tokens.clamp(max=1))
         shares = weights / weights.sum(1, keepdim=True).clamp(min=1)
-        return self._join([shares.to(states.dtype) @ states for states in layers])
+        return self._join([shares.to(states.dtype) @ states for states in pooled])
 
     def pool_packed(self, batch: Mapping[str, Tensor]) -> Tensor:
         """What the head reads. A backbone gets a padded batch instead; both are already truncated."""
-        starts, lengths, owners = batch["starts"], batch["lengths"], batch.get("owner_ids")
-        numbers = torch.arange(1, len(starts) + 1, device=starts.device)[:, None]
+        starts, owners = batch["starts"], batch.get("owner_ids")
         if self.config.backbone is not None:
+            numbers = torch.arange(1, len(starts) + 1, device=starts.device)[:, None]
             mask = batch["attention_mask"]
             segments = batch.get("token_type_ids")
             encoded = self.encoder(batch["input_ids"], mask, segments, output_hidden_states=True, return_dict=True)
@@ -365,10 +368,12 @@ class BertHFForSequenceClassification(BertHFPreTrainedModel):
             return self._join(self.encoder.read_packed(batch, starts, self.depth))
         layers = self.encoder.read_packed(batch, None, self.depth)
         if owners is None:
-            offsets = torch.arange(len(layers[0]), device=starts.device) - starts[:, None]  # [samples, tokens]
-            return self._means(layers, (offsets >= 0) & (offsets < lengths[:, None]))
-        counted = owners if self.takes_means else owners * (batch["position_ids"] == 0)
-        return self._means(layers, counted.flatten() == numbers)
+            samples, counted = token_owners(batch)
+        else:
+            samples, counted = (owners.flatten() - 1).clamp(min=0), owners.flatten() > 0
+            if not self.takes_means:  # each window's first token alone
+                counted = counted & (batch["position_ids"].flatten() == 0)
+        return self._join([group_means(states, samples, counted, len(starts)).to(states.dtype) for states in layers])
 
     def classify_packed(self, batch: Mapping[str, Tensor]) -> Tensor:
         """Logits, [samples, labels]."""

@@ -3,15 +3,13 @@
 import dataclasses
 import json
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import yaml
 
 from bert_hf.arguments import PretrainArguments, RunArguments
 from bert_hf.errors import InputError
 from bert_hf.flags import parse_flags
-
-Arguments = TypeVar("Arguments", bound=RunArguments)
 
 # A flag of the user's also displaces the recipe's flags that would otherwise outrank or contradict it.
 _DISPLACES = {
@@ -30,7 +28,7 @@ _DISPLACES = {
 }
 
 
-def with_recipe(arguments: Arguments) -> Arguments:
+def with_recipe[Arguments: RunArguments](arguments: Arguments) -> Arguments:
     """`arguments`, with what they leave open filled in from their recipe."""
     if arguments.training.get("max_steps", 1) <= 0:  # Trainer's way to leave it unset
         training = {name: value for name, value in arguments.training.items() if name != "max_steps"}

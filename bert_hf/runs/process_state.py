@@ -20,7 +20,9 @@ def process_left_as_found() -> Iterator[None]:
     with ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
-        undo.enter_context(torch.random.fork_rng(devices=[]))
+        # Asking for a GPU's generator would start CUDA, which a process that has not used it may not want.
+        gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+        undo.enter_context(torch.random.fork_rng(devices=gpus))
         undo.callback(_restore, os.environ, dict(os.environ))
         undo.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
         cudnn = torch.backends.cudnn

@@ -3,18 +3,17 @@
 import base64
 import zlib
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-T = TypeVar("T")
 
 
 class Choices:
     def __init__(self, earlier: Mapping[str, Any] | None = None) -> None:
         self.values = dict(earlier or {})
 
-    def keep(self, name: str, value: T) -> T:
+    def keep[T](self, name: str, value: T) -> T:
         """`value` in a new run, and what was chosen at its start in a resumed one. It must be fit for JSON."""
         if self.values.get(name) is None:
             self.values[name] = value

@@ -30,11 +30,12 @@ def fit_topics(topics: Topics, tokens: np.ndarray, documents: np.ndarray) -> Non
     terms, size = np.append(tokens, topics.pair_terms(ids).numpy()), len(topics.vectors)
     counted = terms != topics.no_term
     places = np.tile(documents, 2)[counted], terms[counted]
-    has_term = sparse.csr_matrix((np.ones(counted.sum(), np.float32), places), (documents[-1] + 1, size)).sign()
+    has_term = sparse.csr_array((np.ones(counted.sum(), np.float32), places), (documents[-1] + 1, size)).sign()
     # One over the root, as in correspondence analysis. With TF-IDF's logarithm, the commonest words blur all topics.
-    weights = (np.asarray(has_term.sum(0))[0] + _FEWEST_DOCUMENTS) ** -0.5
-    profiles = sparse.diags((has_term @ weights**2) ** -0.5) @ has_term @ sparse.diags(weights)  # rows of length 1
-    usual = np.asarray(profiles.mean(0))[0]
+    weights = (has_term.sum(0) + _FEWEST_DOCUMENTS) ** -0.5
+    to_unit_length = sparse.diags_array((has_term @ weights**2) ** -0.5)
+    profiles = to_unit_length @ has_term @ sparse.diags_array(weights)
+    usual = profiles.mean(0)
 
     def spread_along(directions: Tensor) -> Tensor:
         of_documents = profiles @ directions.numpy() - usual @ directions.numpy()

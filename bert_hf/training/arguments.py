@@ -16,6 +16,9 @@ from transformers.trainer_pt_utils import AcceleratorConfig
 from bert_hf.data.batches import StepSampler
 from bert_hf.errors import InputError
 
+# What the installed transformers calls the field behind --gradient_checkpointing.
+CHECKPOINTING = ("activation" if hasattr(TrainingArguments, "activation_checkpointing") else "gradient") + "_checkpointing"
+
 _DATA_PARALLEL = "only plain data parallelism is supported"
 _OWN_ALL_REDUCE = "bert-hf sums the gradients itself, without DDP"
 _EXACT_RESUME = "runs resume exactly and by themselves, from whole checkpoints in a folder that all nodes share"
@@ -186,6 +189,7 @@ def checked_arguments(options: dict[str, Any], endless: bool) -> PackedTrainingA
     """Also tries out what Trainer would build only after the output folder has been claimed."""
     if endless and "steps" in str(options.get("lr_scheduler_kwargs")):
         raise InputError("Under --max_minutes the number of steps is open, so --lr_scheduler_kwargs cannot count them.")
+    options = {name.replace("gradient_checkpointing", CHECKPOINTING): value for name, value in options.items()}
     with _blaming("Trainer's flags"):
         args = PackedTrainingArguments(**options)
     with _blaming("--report_to"):

@@ -11,7 +11,7 @@ from bert_hf.data.collators import PackingCollator
 from bert_hf.data.rows import Rows, TokenizedRows
 from bert_hf.errors import InputError
 from bert_hf.model import BertHFConfig, BertHFForMaskedLM, BertHFForTokenClassification
-from bert_hf.training.arguments import FastPathOptions
+from bert_hf.training.arguments import CHECKPOINTING, FastPathOptions
 from bert_hf.training.objectives import Joint, LabelLoss, MaskedTokenLoss, NextSentenceLoss, Objective, TagLoss
 
 
@@ -23,7 +23,7 @@ def check_model(model: Any, args: TrainingArguments, options: FastPathOptions) -
         )
     if model.config.backbone is not None and (args.torch_compile or options.cuda_graphs or options.muon):
         raise InputError("--torch_compile, --cuda_graphs and --muon are not available for this kind of encoder.")
-    checkpointing = args.gradient_checkpointing or getattr(args, "activation_checkpointing", False)
+    checkpointing = getattr(args, CHECKPOINTING)
     if checkpointing and model.config.backbone and not model.encoder.backbone.supports_gradient_checkpointing:
         raise InputError("This encoder does not support --gradient_checkpointing. Lower the batch size instead.")
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +14,6 @@ from accelerate import PartialState
 
 from bert_hf.errors import InputError, RunStopped
 
-T = TypeVar("T")
 
 
 @cache
@@ -59,13 +58,13 @@ class Processes:
             distributed.all_reduce(torch.from_numpy(values), group=_host_group())
         return values
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         values = [value] * self.count
         if self.count > 1:
             distributed.all_gather_object(values, value, group=_host_group())
         return values
 
-    def together(self, function: Callable[[], T], takes_part: bool = True) -> T:
+    def together[T](self, function: Callable[[], T], takes_part: bool = True) -> T:
         """Runs `function` where `takes_part`, and waits for all. If it fails anywhere, it fails everywhere."""
         result: Any = None
         try:
@@ -79,11 +78,11 @@ class Processes:
                 raise failure
         return result
 
-    def on_main(self, function: Callable[[], T]) -> T:
+    def on_main[T](self, function: Callable[[], T]) -> T:
         """The main process's result, on every process."""
         return self.gather(self.together(function, self.is_main))[0]
 
-    def in_turn(self, prepare: Callable[[], T]) -> T:
+    def in_turn[T](self, prepare: Callable[[], T]) -> T:
         """The main process fills the cache, then one process on each other node, and the rest only read it."""
         turn = 0 if self.is_main else 1 if self.local_rank == 0 else 2
         return [self.together(prepare, turn == now) for now in range(3)][turn]

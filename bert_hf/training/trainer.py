@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import signal
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -51,6 +52,12 @@ _HELPER_WEIGHTS = "objective.safetensors"
 def _leave_signals_to_the_trainer(_worker: int) -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+
+
+def _start_method(args: TrainingArguments) -> str | None:
+    """Forked workers share the corpus. Any others would each be sent a copy, and would run the user's script again."""
+    forks = sys.platform == "linux" and args.dataloader_num_workers > 0
+    return args.dataloader_multiprocessing_context or ("fork" if forks else None)
 
 
 class PackedTrainer(HookedTrainer):
@@ -164,6 +171,8 @@ class PackedTrainer(HookedTrainer):
             raise InputError("Training needs a train_dataset.")
         seed = args.seed if args.data_seed is None else args.data_seed
         data = self._batches(self.train_dataset, self.data_collator, seed)
+        if data.layout == "gpu":
+            data.layout = "graphs"  # also with graphs off, so that turning them off changes no result
         accumulation, ranks = args.gradient_accumulation_steps, self.processes.count
         sampler = StepSampler(
             samples=len(data),
@@ -183,7 +192,7 @@ class PackedTrainer(HookedTrainer):
             num_workers=args.dataloader_num_workers,
             prefetch_factor=args.dataloader_prefetch_factor,
             persistent_workers=args.dataloader_persistent_workers,
-            multiprocessing_context=args.dataloader_multiprocessing_context,
+            multiprocessing_context=_start_method(args),
             worker_init_fn=_leave_signals_to_the_trainer,
             generator=torch.Generator(),  # the global one must advance alike with and without a resume
         )

@@ -7,7 +7,7 @@ from bert_hf.data.ragged import IGNORED
 from tests.support import random_samples
 
 
-@pytest.mark.parametrize("layout", ["anywhere", "cpu", "gpu"])
+@pytest.mark.parametrize("layout", ["anywhere", "cpu", "gpu", "graphs"])
 def test_every_token_and_target_is_laid_out_once(layout):
     rng = np.random.default_rng(0)
     for seed in range(60):
@@ -30,10 +30,20 @@ def test_every_token_and_target_is_laid_out_once(layout):
 
 
 def test_a_run_has_few_shapes_and_little_padding():
-    rng, packer = np.random.default_rng(0), Packer(0, 64, "gpu", target_share=0.3)
+    rng, packer = np.random.default_rng(0), Packer(0, 64, "graphs", target_share=0.3, spread=17)
     batches = [packer(random_samples(rng.integers(5, 65, 512), seed)) for seed in range(50)]
     assert len({(batch["input_ids"].shape, batch["labels"][0].shape) for batch in batches}) <= 5
     assert sum(batch["lengths"].sum() for batch in batches) > 0.95 * sum(batch["input_ids"].size for batch in batches)
+
+
+@pytest.mark.parametrize("size", [16, 32, 256])
+@pytest.mark.parametrize(("median", "longest"), [(12, 64), (30, 512), (200, 512), (300, 2048)])
+def test_texts_of_mixed_length_need_few_graphs(size, median, longest):
+    rng = np.random.default_rng(0)
+    lengths = rng.lognormal(np.log(median), 0.8, (100, size)).astype(int).clip(3, longest)
+    packer = Packer(0, longest, "graphs", target_share=0.3, spread=lengths.std())
+    shapes = {tuple(values.shape for values in packer(random_samples(batch)).values()) for batch in lengths}
+    assert len(shapes) <= 8
 
 
 @pytest.mark.parametrize(("accumulation", "ranks"), [(1, 2), (2, 1), (8, 1), (2, 3)])

@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 from bert_hf.errors import InputError
 from bert_hf.files.reading.names import name_key
 
 Row = tuple[int, Sequence[Any]]  # the number by which the user finds the row, and its cells
-Cells = TypeVar("Cells", bound=Sequence[Any])
 
 BATCH_ROWS = 1000
 BATCH_CHARACTERS = 4_000_000
@@ -70,7 +69,7 @@ class Shard:
         return {name_key(column): position for position, column in reversed(list(enumerate(self.columns)))}
 
 
-def batched(rows: Iterable[Cells]) -> Iterator[list[Cells]]:
+def batched[Cells: Sequence[Any]](rows: Iterable[Cells]) -> Iterator[list[Cells]]:
     """Lists of rows, bounded in size as well as in number, since one cell may hold a book."""
     batch, characters = [], 0
     for cells in rows:

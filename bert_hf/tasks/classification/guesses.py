@@ -45,7 +45,7 @@ class TopicModel:
         rows = subset(np.arange(len(texts)), max(1, int(COUNTED_TOKENS / texts.lengths.mean())), seed=0)
         samples, self.topics = texts.take(rows), Topics(vocabulary)
         with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)
+            torch.default_generator.manual_seed(0)  # torch.manual_seed would reset a GPU's too
             fit_topics(self.topics, samples.input_ids, np.arange(len(rows)).repeat(samples.lengths))
 
     def _features(self, rows: TokenizedRows) -> np.ndarray:
@@ -65,7 +65,7 @@ class TopicModel:
             found = np.full((len(others), len(class_weights)), -20.0)  # a class may have no row
             if len(set(labels[known])) > 1 and len(others):
                 weights = np.take(class_weights, labels[known])
-                model = LogisticRegression(C=3, max_iter=300).fit(features[known], labels[known], weights)
+                model = LogisticRegression(alpha=1 / 3, max_iter=300).fit(features[known], labels[known], weights)
                 found[:, model.classes_] = model.predict_log_proba(others)
             return found
 

@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 # Reads its inputs and lasting tensors, and leaves its results in lasting tensors. It must not wait for the device.
 Work = Callable[[dict[str, Tensor]], None]
-_MOST_GRAPHS = 64
+_MOST_GRAPHS = 16  # a shape that comes up after so many others is rare, and runs plainly
 _ALIGNMENT = 16  # bytes; compiled kernels assume it of their inputs
 
 
@@ -58,7 +58,6 @@ class Replayer:
         self.device, self.enabled = device, enabled and device.type == "cuda"
         self.graphs: dict[tuple, _Captured] = {}
         self.replays = 0
-        self._largest = 0
         if self.enabled:
             self._stream = torch.cuda.Stream(device)
             self._pool = torch.cuda.graph_pool_handle()
@@ -69,25 +68,20 @@ class Replayer:
             captured.inputs.fill(arrays)
             captured.graph.replay()
             self.replays += 1
-        elif not self.enabled:
+        elif not self.enabled or len(self.graphs) >= _MOST_GRAPHS:
             work(to_device(arrays, self.device))
         else:
             self._run_and_capture(key, work, arrays)
 
     def release(self) -> None:
-        """Frees the graphs and their memory. They are captured again as their shapes come up."""
+        """Frees the graphs and their memory. Any later work runs plainly."""
+        self.enabled = False
         if self.graphs:
             torch.cuda.synchronize(self.device)
             self.graphs.clear()
-            self._pool = torch.cuda.graph_pool_handle()
             torch.cuda.empty_cache()
 
     def _run_and_capture(self, key: tuple, work: Work, arrays: dict[str, np.ndarray]) -> None:
-        size = sum(values.nbytes for values in arrays.values())
-        if size > self._largest:
-            # The graphs share one pool. Smaller ones fit into the blocks of a larger one, but not the reverse.
-            self.release()
-            self._largest = size
         inputs = _Inputs(arrays, self.device)
         inputs.fill(arrays)
         try:
@@ -98,10 +92,10 @@ class Replayer:
             fitted = False
         else:
             fitted = True
-        if not fitted:  # beside the pool; tried again out here, where the error no longer holds the step's tensors
+        if not fitted:  # tried again out here, where the error no longer holds the step's tensors
+            logger.info("The CUDA graphs leave too little memory, so steps run plainly. So large a batch loses little.")
             self.release()
-            self._run_on_capture_stream(work, inputs)
-        if len(self.graphs) >= _MOST_GRAPHS:
+            work(inputs.tensors)
             return
 
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self.device)
@@ -110,7 +104,6 @@ class Replayer:
                 work(inputs.tensors)
         except RuntimeError as error:
             logger.warning("CUDA graph capture failed, so steps run plainly: %s", str(error).splitlines()[0])
-            self.enabled = False
             # A capture that breaks off leaves its stream current and the random generator in capture mode.
             torch.cuda.set_stream(stream)
             generator = torch.cuda.default_generators[stream.device.index]
