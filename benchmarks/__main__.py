@@ -49,11 +49,7 @@ _PARTS = [*_STEP_ROWS, *_PLAIN_PARTS, "loss"]
 _OTHER_PARTS = ["quality", "accuracy", "full-accuracy", "rates", "serve-short", "serve-long", "serve-student"]
 _OTHER_PARTS += [*_LONG_PLAIN_PARTS, *_STAGED_PARTS]
 # The most important come first, since the deadline may cut off the last.
-_GPU_SETS = {
-    "gpu-steps": ["tests", "defaults", "short+reviews", "full", "cornell+cornell512", "predict"],
-    "gpu-accuracy": ["accuracy", "showcase"],
-}
-_GPU_MINUTES = 7.75
+_GPU_PARTS = ["tests", "defaults", "cornell+short", "accuracy", "predict", "full"]
 
 
 def _written(value: float | str) -> str:
@@ -113,14 +109,14 @@ def against_stock_pretraining(part: str, paths: inputs.Paths, options: argparse.
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("parts", nargs="*", default=_PARTS, help=f"by default {_PARTS}. Also {_OTHER_PARTS}, and {_GPU_SETS}")
+    add("parts", nargs="*", default=_PARTS, help=f"by default {_PARTS}. Also {_OTHER_PARTS}, and gpu: {_GPU_PARTS}")
     add("--data", type=Path, required=True, help="a folder with cornell/ and imdb/")
     add("--out", type=Path, default=Path("out"), help="gets results.json, after each table")
     add("--work", type=Path, help="keeps the prepared inputs and each contender's log")
     add("--ours_only", action="store_true", help="time no stock steps")
     add("--fp32", action="store_true", help="time the steps in fp32")
     add("--ranks", type=int, default=1, help="time the steps on this many processes, beside DDP")
-    add("--minutes", type=float, help=f"stop whatever still runs by then; for the gpu sets, {_GPU_MINUTES}")
+    add("--minutes", type=float, help="stop whatever still runs by then")
     add("--corpus", default="imdb/unlabelled.txt*", help="for `loss`: files in --data")
     add("--size", default="small" if ON_GPU else "tiny", help="for `loss`: the model's size")
     add("--seconds", type=float, default=40 if ON_GPU else 600, help="for `loss` and `accuracy`: stock's time")
@@ -131,11 +127,10 @@ def main() -> None:
     add("--contenders", nargs="+", default=quality.USUAL_CONTENDERS, choices=quality.CONTENDERS, help="for `quality`")
     add("--seeds", type=int, help="for `quality`: this many for each row")
     if REHEARSAL:
-        parser.set_defaults(seconds=10, batch=4, sweep_steps=4)
+        parser.set_defaults(seconds=4, batch=4, sweep_steps=4, size="tiny")
     options = parser.parse_args()
-    runs_a_gpu_set = ON_GPU and any(part in _GPU_SETS for part in options.parts)
-    if minutes := options.minutes or (_GPU_MINUTES if runs_a_gpu_set else None):
-        Job.deadline = time.perf_counter() + 60 * minutes
+    if options.minutes:
+        Job.deadline = time.perf_counter() + 60 * options.minutes
 
     paths = inputs.Paths(options.data, options.work or Path(tempfile.mkdtemp()))
     for folder in (paths.work, options.out):
@@ -145,7 +140,7 @@ def main() -> None:
     record = options.out / "results.json"
     results = json.loads(record.read_text()) if record.exists() else {}
     failed = []
-    for part in [part for name in options.parts for part in _GPU_SETS.get(name, [name])]:
+    for part in [part for name in options.parts for part in (_GPU_PARTS if name == "gpu" else [name])]:
         if time.perf_counter() > Job.deadline:
             failed.append(f"{part} (out of time)")
             continue

@@ -19,13 +19,12 @@ import torch
 from accelerate.utils import patch_environment
 from filelock import FileLock
 
+from benchmarks import REHEARSAL
 from bert_hf.devices import keeping_freed_memory
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ON_GPU = DEVICE.type == "cuda"
-# A rehearsal takes a GPU's way through the benchmarks on a CPU, at a toy size. Its figures mean nothing.
-REHEARSAL = bool(os.environ.get("REHEARSAL"))
-AS_ON_GPU = ON_GPU or REHEARSAL
+AT_FULL_SIZE_ON_GPU = ON_GPU and not REHEARSAL
 _held: list[Any] = []
 
 
@@ -64,7 +63,7 @@ class Job:
 
 def side_by_side(folder: Path, calls: dict[str, tuple[Callable, dict[str, Any]]]) -> dict[str, dict[str, Any]]:
     """On a GPU, all start up and compile at once, and then take turns to be timed. On a CPU, one after another."""
-    if not AS_ON_GPU:
+    if not ON_GPU:
         return {name: Job(folder, name, call[0], **call[1]).result() for name, call in calls.items()}
     for stale in folder.glob("*.ready"):
         stale.unlink()
@@ -90,11 +89,10 @@ def on_ranks(folder: Path, name: str, ranks: int, function: Callable, options: d
 
 def wait_for_turn() -> None:
     """Within a job: waits until no other job is at work. The turn lasts until this job's process ends."""
-    if not AS_ON_GPU or "RANK" in os.environ:  # then no other job runs
+    if not ON_GPU or "RANK" in os.environ:  # then no other job runs
         return
     stem = Path(sys.argv[1])
-    if ON_GPU:
-        torch.cuda.empty_cache()
+    torch.cuda.empty_cache()
     stem.with_suffix(".ready").touch()
     _held.append(FileLock(stem.parent / "turn.lock").acquire())
 

@@ -15,7 +15,8 @@ _TOY = {"max_minutes": 0.02, "max_train_samples": 100, "max_eval_samples": 50} i
 
 
 def gpu_tests() -> dict[str, str]:
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-n", "4", "tests/training/test_gpu.py"]
+    where = ["-p", "tests.simulated_cuda.plugin", "-n", "2"] if REHEARSAL else ["-n", "6"]
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", *where, "tests/gpu"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1])
     print(done.stdout, done.stderr)
     summary = [line for line in done.stdout.splitlines() if line.startswith(("FAILED", "ERROR"))]

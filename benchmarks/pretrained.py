@@ -34,7 +34,7 @@ def _features(folder: str, texts: list[str], windows: int = 4) -> np.ndarray:
 
 
 def _linear(features: np.ndarray, labels: np.ndarray) -> LogisticRegression:
-    return LogisticRegression(C=30, max_iter=300).fit(features, labels)
+    return LogisticRegression(alpha=1 / 30, max_iter=300).fit(features, labels)
 
 
 def probe_reviews(data: str, flags: dict[str, Any]) -> dict[str, float]:

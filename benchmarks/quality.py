@@ -17,7 +17,7 @@ from sklearn.metrics import f1_score
 from sklearn.multiclass import OneVsRestClassifier
 
 from benchmarks import inputs
-from benchmarks.jobs import DEVICE, ON_GPU, Job, keep_freed_memory
+from benchmarks.jobs import DEVICE, ON_GPU, REHEARSAL, Job, keep_freed_memory
 from bert_hf.data.labels import MULTI_LABEL, SINGLE_LABEL, Labels
 from bert_hf.devices import autocast, fast_dtype
 from bert_hf.files.reading import Examples, Source, read_examples
@@ -101,7 +101,9 @@ def load(data: str, name: str, seed: int) -> tuple[Part, Part, Part]:
     else:
         chosen = order[: row.rows]
     others = order[~np.isin(order, chosen)][:_VALIDATION_ROWS]
-    test = test.take(np.sort(np.random.default_rng(0).permutation(len(test.labels))[: row.most_test_rows]))
+    test = test.take(
+        np.sort(np.random.default_rng(0).permutation(len(test.labels))[: 20 if REHEARSAL else row.most_test_rows])
+    )
     return whole.take(chosen), whole.take(others), test
 
 
@@ -189,7 +191,7 @@ def _logistic(embed: Any, parts: tuple[Part, Part, Part], start: float) -> dict[
 
     train, validation, test = parts
     rows = features(train)
-    models = [LogisticRegression(C=c, max_iter=300) for c in (1, 10, 100)]
+    models = [LogisticRegression(alpha=alpha, max_iter=300) for alpha in (1, 0.1, 0.01)]
     models = [
         (OneVsRestClassifier(model) if train.labels.ndim == 2 else model).fit(rows, train.labels) for model in models
     ]

@@ -12,7 +12,7 @@ import transformers
 
 from benchmarks import inputs, stock
 from benchmarks.jobs import (
-    AS_ON_GPU,
+    AT_FULL_SIZE_ON_GPU,
     DEVICE,
     ON_GPU,
     REHEARSAL,
@@ -32,7 +32,7 @@ from bert_hf.devices import fast_dtype
 from bert_hf.inference.operators import product
 from bert_hf.training.fast.costs import flops_per_token
 
-_BLOCKS = 3 if ON_GPU else 1
+_BLOCKS = 3 if AT_FULL_SIZE_ON_GPU else 1
 
 
 @dataclass
@@ -91,11 +91,11 @@ def setups(row: Row) -> dict[str, Setup]:
     found = {"tutorial": Setup(tutorial=True)}
     for family in ("bert",) if row.classifies else ("bert", "modernbert"):
         found[family] = Setup(family, cudnn=row.dropout == 0)
-        if AS_ON_GPU:
+        if ON_GPU:
             found[f"{family}, compiled"] = Setup(family, cudnn=row.dropout == 0, compile="default")
         else:
             found[f"{family}, eager attention"] = Setup(family, attention="eager")
-    if AS_ON_GPU and row.batch * row.length <= 2048:
+    if ON_GPU and row.batch * row.length <= 2048:
         found["bert, compiled with CUDA graphs"] = Setup(cudnn=True, compile="reduce-overhead")
     return found
 
@@ -126,9 +126,9 @@ class Stopwatch(transformers.TrainerCallback):
 
 def time_ours(row: dict[str, Any], changes: dict[str, Any]) -> None:
     spec = Row(**row)
-    block = int(np.clip(3e5 / (spec.batch * spec.length), 20, 120)) if ON_GPU else spec.cycle
+    block = int(np.clip(3e5 / (spec.batch * spec.length), 20, 120)) if AT_FULL_SIZE_ON_GPU else spec.cycle
     # All within the first epoch, so that no evaluation falls among them.
-    warm, steps = 8 * block if ON_GPU else block, _BLOCKS * block
+    warm, steps = 8 * block if AT_FULL_SIZE_ON_GPU else block, _BLOCKS * block
 
     def describe(model: Any, train_dataloader: Any, **_: Any) -> dict[str, float]:
         data, requests = train_dataloader.dataset, islice(train_dataloader.batch_sampler, warm, warm + steps)
@@ -157,8 +157,10 @@ def time_stock(row: dict[str, Any], setup: dict[str, Any]) -> None:
         model = stock.masked_model(chosen, tokenizer, spec.layers, 768, spec.dropout, collator.next_sentence)
 
     # Perfect length grouping: batches cut from the sorted samples, at even spaces, so that they stand for an epoch.
-    block = spec.cycle if not chosen.tutorial else 4 if ON_GPU else 1  # every padded batch takes the same time
-    warm, timed = block + 8 * bool(chosen.compile), _BLOCKS * block
+    block = (
+        spec.cycle if not chosen.tutorial else 4 if AT_FULL_SIZE_ON_GPU else 1
+    )  # every padded batch takes the same time
+    warm, timed = block + 8 * bool(chosen.compile and not REHEARSAL), _BLOCKS * block
     order = np.argsort(-source.lengths, kind="stable")
     middles = ((np.arange(spec.cycle) + 0.5) / spec.cycle * len(order)).astype(int)
     samples = stock.features(
@@ -178,7 +180,7 @@ def time_stock(row: dict[str, Any], setup: dict[str, Any]) -> None:
 
 def matrix_rate(dtype: torch.dtype) -> float:
     """FLOP/s of a large matrix product, the best of five."""
-    size = 8192 if ON_GPU else 2048
+    size = 8192 if AT_FULL_SIZE_ON_GPU else 256 if REHEARSAL else 2048
     matrix, best = torch.randn(size, size, device=DEVICE).to(dtype), 0.0
     for _ in range(5):
         start = clock()

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from benchmarks.inputs import SEED
-from benchmarks.jobs import DEVICE, ON_GPU, REHEARSAL, keep_freed_memory
+from benchmarks.jobs import AT_FULL_SIZE_ON_GPU, DEVICE, ON_GPU, REHEARSAL, keep_freed_memory
 from bert_hf.data.collators import PackingCollator
 from bert_hf.data.packing import round_up
 from bert_hf.data.ragged import IGNORED, starts_of
@@ -112,8 +112,9 @@ def trainer(
             "fp16": setup.half and fast_dtype(DEVICE) == torch.float16,
             "optim": "adamw_torch_fused",
             "logging_nan_inf_filter": False,
-            "dataloader_num_workers": 6 if ON_GPU else 0,
-            "dataloader_persistent_workers": ON_GPU,
+            "dataloader_num_workers": 6 if AT_FULL_SIZE_ON_GPU else 0,
+            "dataloader_persistent_workers": AT_FULL_SIZE_ON_GPU,
+            "dataloader_multiprocessing_context": "fork" if AT_FULL_SIZE_ON_GPU else None,
             "accelerator_config": {"non_blocking": ON_GPU},
             "torch_compile_mode": setup.compile,
             "torch_compile_backend": "eager" if setup.compile and REHEARSAL else None,  # which takes seconds

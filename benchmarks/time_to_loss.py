@@ -10,7 +10,7 @@ import numpy as np
 import transformers
 
 from benchmarks import inputs, stock
-from benchmarks.jobs import AS_ON_GPU, DEVICE, ON_GPU, clock, side_by_side, wait_for_turn
+from benchmarks.jobs import DEVICE, ON_GPU, REHEARSAL, clock, side_by_side, wait_for_turn
 from benchmarks.stock import Setup
 from bert_hf.arguments import PretrainArguments
 from bert_hf.commands.pretrain import pretrain
@@ -23,9 +23,9 @@ from bert_hf.tasks.defaults import PRETRAINING, SIZES
 from bert_hf.training.evaluation import evaluate
 from bert_hf.training.objectives import MaskedTokenLoss
 
-_BERT = Setup("bert", attention="sdpa" if ON_GPU else "eager", compile="default" if AS_ON_GPU else None)
+_BERT = Setup("bert", attention="sdpa" if ON_GPU else "eager", compile="default" if ON_GPU else None)
 _MODERN = replace(_BERT, family="modernbert")
-_UNTIMED_STEPS = 20 if ON_GPU else 2 * AS_ON_GPU  # at a rate of 0, so that stock's compiling is free
+_UNTIMED_STEPS = 2 if REHEARSAL else 20 if ON_GPU else 0  # at a rate of 0, so that stock's compiling is free
 # The set-up, its masking, its dropout, and the three rates to try
 BASELINES = {
     "stock BERT": (_BERT, 0.15, 0.1, (3e-4, 6e-4, 1.2e-3)),

@@ -73,14 +73,14 @@ def predict_by_pipeline(
 
 def run_predict(paths: inputs.Paths) -> dict[str, Any]:
     """From a file to a file, loading the model included: in the device's fast precision, and in the default fp32."""
-    every, base, ours = 1 if ON_GPU else 2000 if REHEARSAL else 100, paths.bert_base(), paths.work / "classifier"
+    every, base, ours = 2000 if REHEARSAL else 1 if ON_GPU else 100, paths.bert_base(), paths.work / "classifier"
     tokenizer = load_tokenizer(base)
     fields = {"max_seq_length": 512, "sep_token_id": tokenizer.sep_token_id, "text_columns": ["review"]}
     problem = {"problem_type": "single_label_classification"}
     load_model(BertHFForSequenceClassification, base, **fields, **problem).save_pretrained(ours)
     tokenizer_for_classifier(load_config(ours), tokenizer).save_pretrained(ours)
-    file = _reviews(paths, "imdb/test.csv*", every)
-    batch, workers = (128, 8) if ON_GPU else (4, 0)
+    file = _reviews(paths, "imdb/train.csv*", every)
+    batch, workers = (128, 8) if ON_GPU and not REHEARSAL else (4, 0)
     tables = {}
     for dtype in dict.fromkeys((_FAST_DTYPE, "float32")):
         common = {"file": file, "dtype": dtype}

@@ -9,7 +9,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest  # noqa: E402
 
-from tests.support import BAD, FILLER, GOOD, pretrain_tiny  # noqa: E402
+from tests.support import BAD, FILLER, GOOD, pretrain_tiny, tagged_sentence  # noqa: E402
 
 
 def pytest_runtest_setup(item):
@@ -50,6 +50,19 @@ def reviews(tmp_path_factory):
     path = tmp_path_factory.mktemp("reviews") / "reviews.csv"
     path.write_text("\n".join(rows), "utf-8")
     return str(path)
+
+
+@pytest.fixture(scope="session")
+def tagged(tmp_path_factory):
+    """200 sentences, with an entity of two words and one of a single word."""
+    rng, path = random.Random(0), tmp_path_factory.mktemp("tagged") / "train.conll"
+    path.write_text("\n\n".join("\n".join(map("\t".join, tagged_sentence(rng))) for _ in range(200)), "utf-8")
+    return path
+
+
+@pytest.fixture
+def onnxruntime():
+    return pytest.importorskip("onnxruntime")
 
 
 @pytest.fixture(scope="session")

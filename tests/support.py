@@ -63,6 +63,14 @@ def answers(folder, *texts):
     return predict(PredictArguments(model_name_or_path=str(folder), text=list(texts), use_cpu=True))
 
 
+def tagged_sentence(rng):
+    pairs = []
+    for _ in range(rng.randint(1, 3)):
+        pairs += [(word, "O") for word in rng.choices([*FILLER, ","], k=rng.randint(1, 4))]
+        pairs += rng.choice([[(GOOD[0], "B-GOOD"), (GOOD[1], "I-GOOD")], [(BAD[0], "B-BAD")], []])
+    return [*pairs, (".", "O")]
+
+
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path

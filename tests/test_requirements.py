@@ -41,6 +41,11 @@ def test_every_requirement_has_a_cap():
     assert uncapped == ["bert-hf"]  # the dev extra's reference to the onnx one
 
 
+def test_the_checkout_has_the_syntax_of_the_gpu_machines_python():
+    files = [path for folder in ("bert_hf", "benchmarks", "tests") for path in (ROOT / folder).rglob("*.py")]
+    assert [ast.parse(path.read_bytes(), path, feature_version=(3, 12)) for path in files]
+
+
 def test_carried_code_asks_for_the_same_transformers_as_the_package():
     [transformers] = [requirement for requirement in FOR_USERS if requirement.name == "transformers"]
     assert f">={LEAST_TRANSFORMERS}" in map(str, transformers.specifier)

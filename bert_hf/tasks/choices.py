@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 
-
 class Choices:
     def __init__(self, earlier: Mapping[str, Any] | None = None) -> None:
         self.values = dict(earlier or {})

@@ -17,7 +17,9 @@ from bert_hf.data.batches import StepSampler
 from bert_hf.errors import InputError
 
 # What the installed transformers calls the field behind --gradient_checkpointing.
-CHECKPOINTING = ("activation" if hasattr(TrainingArguments, "activation_checkpointing") else "gradient") + "_checkpointing"
+CHECKPOINTING = (
+    "activation" if hasattr(TrainingArguments, "activation_checkpointing") else "gradient"
+) + "_checkpointing"
 
 _DATA_PARALLEL = "only plain data parallelism is supported"
 _OWN_ALL_REDUCE = "bert-hf sums the gradients itself, without DDP"

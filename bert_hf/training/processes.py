@@ -15,7 +15,6 @@ from accelerate import PartialState
 from bert_hf.errors import InputError, RunStopped
 
 
-
 @cache
 def _host_group() -> Any:
     # On the host, so that talking never waits for the GPU; with no time-out to speak of, since preparing data can take

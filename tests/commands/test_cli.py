@@ -5,7 +5,7 @@ import pytest
 from bert_hf.arguments import PretrainArguments
 from bert_hf.cli import main
 from bert_hf.flags import parse_flags
-from tests.support import finish, start
+from tests.support import TINY, finish, start
 
 
 def test_only_the_flags_given_are_set():
@@ -50,6 +50,15 @@ def test_the_demo_runs_offline(tmp_path):
     output = finish(start("-m", "bert_hf", "demo", "--output_dir", tmp_path))
     predictions = json.loads(output[output.rindex("\n[\n") :])
     assert [row["prediction"] for row in predictions] == ["positive", "negative"] * 2
+    assert "Warning" not in output
+
+
+def test_a_script_with_no_main_guard_runs_once_with_data_workers(tmp_path, corpus):
+    flags = {"output_dir": str(tmp_path / "out"), "config_overrides": TINY, "max_steps": 2, "use_cpu": True}
+    flags |= {"dataloader_num_workers": 1, "gradient_checkpointing": True}
+    (tmp_path / "script.py").write_text(f"import bert_hf\nprint('started')\nbert_hf.pretrain({corpus!r}, **{flags})")
+    output = finish(start(tmp_path / "script.py"))
+    assert output.count("started") == 1 and "Warning" not in output
 
 
 def test_results_are_utf8_whatever_the_locale(tmp_path):

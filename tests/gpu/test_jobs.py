@@ -68,10 +68,14 @@ def test_long_texts_of_mixed_length_are_classified_in_windows_with_few_captures(
 
 def test_self_training_with_its_defaults_learns(tmp_path, encoder):
     unlabelled = [text for text, _ in labelled(40, 8, seed=1)]
-    model = bert_hf.classify(labelled(24, 8), unlabelled_file=unlabelled, model_name_or_path=encoder, output_dir=tmp_path)
+    model = bert_hf.classify(
+        labelled(24, 8), unlabelled_file=unlabelled, model_name_or_path=encoder, output_dir=tmp_path
+    )
     assert model.evaluate(labelled(40, 8, seed=2))["test_accuracy"] >= 0.9
     half = bert_hf.load(tmp_path, dtype="bfloat16").predict(unlabelled)
-    assert [row["score"] for row in half] == pytest.approx([row["score"] for row in model.predict(unlabelled)], abs=0.05)
+    assert [row["score"] for row in half] == pytest.approx(
+        [row["score"] for row in model.predict(unlabelled)], abs=0.05
+    )
 
 
 def test_tagging_with_its_defaults_learns(tmp_path, encoder):
@@ -82,7 +86,9 @@ def test_tagging_with_its_defaults_learns(tmp_path, encoder):
 
 
 @pytest.mark.parametrize("family", ["bert", "electra"])
-def test_a_stock_encoder_is_tuned_and_served_with_no_kernel_from_the_hub(tmp_path, encoder, reviews, family, monkeypatch):
+def test_a_stock_encoder_is_tuned_and_served_with_no_kernel_from_the_hub(
+    tmp_path, encoder, reviews, family, monkeypatch
+):
     tokenizer = transformers.AutoTokenizer.from_pretrained(encoder)
     shape = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 48}
     config = transformers.AutoConfig.for_model(family, vocab_size=len(tokenizer), **shape)
@@ -108,7 +114,9 @@ def test_a_resume_draws_the_same_dropout(tmp_path, corpus, at_batch):
     pretrain_tiny(corpus, tmp_path / "resumed", **options)
     assert history(tmp_path / "resumed", "loss") == pytest.approx(history(tmp_path / "whole", "loss"), rel=1e-5)
     # A real GPU's kernels add in no fixed order.
-    assert_same_weights(tmp_path / "whole", tmp_path / "resumed", 0 if torch.cuda.get_device_name() == "Simulated" else 1e-3)
+    assert_same_weights(
+        tmp_path / "whole", tmp_path / "resumed", 0 if torch.cuda.get_device_name() == "Simulated" else 1e-3
+    )
 
 
 def test_a_run_leaves_the_gpus_generator_as_it_found_it(tmp_path, corpus):

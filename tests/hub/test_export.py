@@ -1,7 +1,7 @@
 import json
 import shutil
+import sys
 
-import onnxruntime
 import pytest
 import torch
 from torch.testing import assert_close
@@ -118,8 +118,15 @@ def test_a_wrong_export_is_caught_and_the_earlier_one_stays(saved, tmp_path, mon
     assert contents(folder) == before
 
 
+def test_without_onnxruntime_an_export_says_what_to_do(saved, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    with pytest.raises(InputError, match="pip install .*onnxruntime.*on Python 3.14"):
+        run_export(saved["classifier"], tmp_path / "onnx", format="onnx")
+    assert not (tmp_path / "onnx").exists()
+
+
 @pytest.mark.parametrize("kind", ["classifier", "modern", "backbone"])
-def test_onnx_answers_as_the_source_does(kind, saved, tmp_path, capsys, monkeypatch):
+def test_onnx_answers_as_the_source_does(kind, saved, tmp_path, capsys, monkeypatch, onnxruntime):
     source = saved.get(kind, tmp_path / "source")
     if kind == "backbone":
         stock(AutoModel, "electra", num_hidden_layers=1).save_pretrained(tmp_path / "stock")

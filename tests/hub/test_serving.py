@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
 import torch
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoModelForTokenClassification, pipeline
@@ -123,7 +122,7 @@ def test_a_stock_classifier_teaches_by_class_number(encoder, tmp_path):
     assert results["test_teacher_accuracy"] == 1
 
 
-def test_an_onnx_export_predicts_and_evaluates(encoder, reviews, tmp_path):
+def test_an_onnx_export_predicts_and_evaluates(encoder, reviews, tmp_path, onnxruntime):
     classify_tiny(encoder, reviews, tmp_path / "ours", truncation="windows", max_seq_length=12, max_windows=3)
     ours = bert_hf.load(tmp_path / "ours")
     exported = bert_hf.load(export(tmp_path / "ours", tmp_path / "onnx", "--format", "onnx"))
@@ -180,7 +179,15 @@ def test_answers_follow_weights_that_change_after_loading(trained):
     assert before != model.predict(TEXTS)
 
 
-def test_an_int8_export_is_compared_on_the_users_texts(trained, reviews, tmp_path, capsys):
+def test_int8_is_refused_on_a_build_without_onednn(trained, monkeypatch):
+    monkeypatch.setattr("torch.backends.mkldnn.is_available", lambda: False)
+    with pytest.raises(InputError, match="needs oneDNN"):
+        bert_hf.load(trained, dtype="int8")
+
+
+def test_an_int8_export_is_compared_on_the_users_texts(trained, reviews, tmp_path, capsys, onnxruntime):
+    import onnx
+
     folder = export(trained, tmp_path / "onnx", "--format", "onnx", "--quantize", "int8", "--input_file", reviews)
     said = capsys.readouterr().out
     assert "On your texts, 0 of 120 answers changed" in said

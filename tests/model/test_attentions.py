@@ -7,6 +7,7 @@ import bert_hf.model
 from bert_hf.convert.loading import load_model
 from bert_hf.model import BertHFForSequenceClassification, BertHFModel
 from bert_hf.model.configuration_bert_hf import AUTO_CLASSES
+from bert_hf.training.arguments import CHECKPOINTING
 from tests.hub.models import BACKBONES, padded, stock, wrapped
 from tests.support import LAYOUTS, tiny_model
 
@@ -72,5 +73,5 @@ def test_attentions_leave_checkpointed_gradients_as_they_are(encoder):
         output = model(**padded(model.config), labels=torch.tensor([0, 1, 0]), output_attentions=True)
         gradients.append(torch.autograd.grad(output.loss, list(model.parameters())))
         assert len(output.attentions) == model.config.num_hidden_layers
-        model.gradient_checkpointing_enable()
+        getattr(model, f"{CHECKPOINTING}_enable")()
     assert_close(*gradients)

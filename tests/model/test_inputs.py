@@ -98,8 +98,7 @@ def test_a_call_without_a_text_is_refused():
 
 
 @pytest.mark.parametrize("encoder", ["learned", "electra"])
-def test_an_onnx_graph_takes_left_padding(encoder, tmp_path):
-    onnxruntime = pytest.importorskip("onnxruntime")
+def test_an_onnx_graph_takes_left_padding(encoder, tmp_path, onnxruntime):
     model = classifier(encoder, vocab_size=80)
     model.save_pretrained(tmp_path / "model")
     tokenizer().save_pretrained(tmp_path / "model")

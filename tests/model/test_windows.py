@@ -1,7 +1,6 @@
 """Long texts in windows: packed, padded and one window at a time all give one answer."""
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 from torch.testing import assert_close
@@ -78,20 +77,29 @@ def documents(tmp_path_factory):
     return write_rows(tmp_path_factory.mktemp("documents") / "rows.jsonl", rows), [row["text"] for row in rows]
 
 
-def test_windows_are_the_default_for_long_texts_and_serve_everywhere(tmp_path, encoder, documents):
-    file, texts = documents
-    assert classify_tiny(encoder, file, tmp_path / "cut", max_seq_length=32)["eval_accuracy"] < 0.8
-    assert classify_tiny(encoder, file, tmp_path / "whole")["eval_accuracy"] == 1
-    assert AutoConfig.from_pretrained(tmp_path / "whole").truncation == "windows"
-
+@pytest.fixture(scope="module")
+def windowed(tmp_path_factory, encoder, documents):
+    """A classifier's folder, some texts, and its scores for them."""
+    (file, texts), folder = documents, str(tmp_path_factory.mktemp("windowed"))
+    assert classify_tiny(encoder, file, folder)["eval_accuracy"] == 1
     texts = [*texts[:3], "splendid", " ".join(texts[:40])]  # the last is past the cap
-    scores = [row["score"] for row in bert_hf.load(tmp_path / "whole").predict(texts)]
-    piped = pipeline("text-classification", str(tmp_path / "whole"), device="cpu")
+    return folder, texts, [row["score"] for row in bert_hf.load(folder).predict(texts)]
+
+
+def test_windows_are_the_default_for_long_texts_and_serve_in_a_pipeline(tmp_path, encoder, documents, windowed):
+    folder, texts, scores = windowed
+    assert classify_tiny(encoder, documents[0], tmp_path, max_seq_length=32)["eval_accuracy"] < 0.8
+    assert AutoConfig.from_pretrained(folder).truncation == "windows"
+    piped = pipeline("text-classification", folder, device="cpu")
     assert [row["score"] for row in piped(texts, batch_size=3)] == pytest.approx(scores, abs=1e-4)
-    export(ExportArguments(model_name_or_path=str(tmp_path / "whole"), output_dir=str(tmp_path / "x"), format="onnx"))
-    session = onnxruntime.InferenceSession(tmp_path / "x" / "model.onnx")
+
+
+def test_an_onnx_graph_makes_the_same_windows(tmp_path, windowed, onnxruntime):
+    folder, texts, scores = windowed
+    export(ExportArguments(model_name_or_path=folder, output_dir=str(tmp_path), format="onnx"))
+    session, tokenizer = onnxruntime.InferenceSession(tmp_path / "model.onnx"), bert_hf.load(folder).tokenizer
     for chosen in (slice(None), slice(3, 4)):
-        [logits] = session.run(None, dict(piped.tokenizer(texts[chosen], padding=True, return_tensors="np")))
+        [logits] = session.run(None, dict(tokenizer(texts[chosen], padding=True, return_tensors="np")))
         assert torch.tensor(logits).softmax(1).amax(1).tolist() == pytest.approx(scores[chosen], abs=1e-4)
 
 

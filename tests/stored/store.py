@@ -76,7 +76,12 @@ def write_data():
             words = re.findall(r"\w+|\S", text)
             labels = sorted({sentiment, *(kinds[word] for word in words if word in kinds)})
             print(json.dumps({"text": text, "labels": labels}), file=aspects)
-            print(*(f"{word} B-{kinds[word]}" if word in kinds else f"{word} O" for word in words), "", sep="\n", file=conll)
+            print(
+                *(f"{word} B-{kinds[word]}" if word in kinds else f"{word} O" for word in words),
+                "",
+                sep="\n",
+                file=conll,
+            )
 
 
 def store():

@@ -9,14 +9,20 @@ from transformers import pipeline
 
 from bert_hf.cli import main
 
-FORMATS = sorted(Path(__file__).parent.glob("format_*"))
+HERE = Path(__file__).parent
+EXPECTED = {
+    folder.name: json.loads((folder / "expected.json").read_bytes()) for folder in sorted(HERE.glob("format_*"))
+}
+MODELS = [(version, name) for version, runs in EXPECTED.items() for name in runs if "answers" in runs[name]]
+KILLED = [(version, name) for version, runs in EXPECTED.items() for name in runs if "answers" not in runs[name]]
 
 
-@pytest.fixture(params=FORMATS, ids=lambda folder: folder.name)
-def expected(request, tmp_path, monkeypatch):
+@pytest.fixture
+def expected(version, name, tmp_path, monkeypatch):
     """Works in a copy of the stored folder."""
-    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "stored"))
-    return json.loads(Path("expected.json").read_bytes())
+    others = [other for other in EXPECTED[version] if other not in (name, "encoder")]
+    monkeypatch.chdir(shutil.copytree(HERE / version, tmp_path / "stored", ignore=shutil.ignore_patterns(*others)))
+    return EXPECTED[version][name]
 
 
 def printed(capsys, *words):
@@ -29,30 +35,33 @@ def untimed(results):
     return {name: value for name, value in results.items() if name not in ("train_runtime", "train_tokens_per_second")}
 
 
-@pytest.mark.parametrize("name", ["encoder", "classifier"])
+@pytest.mark.parametrize(("version", "name"), MODELS)
 def test_a_stored_model_gives_its_answers(expected, capsys, name):
-    answers = expected[name]["answers"]
+    answers = expected["answers"]
     texts = [answer["text"] for answer in answers]
     found = printed(capsys, "predict", "--model_name_or_path", name, "--use_cpu", "--text", *texts)
-    assert found == [pytest.approx(answer, abs=1e-4) for answer in answers]
+    assert found == [answer | {"score": pytest.approx(answer["score"], abs=1e-4)} for answer in answers]
 
+    wanted = [(answer["prediction"], pytest.approx(answer["score"], abs=1e-4)) for answer in answers]
     if name == "encoder":
-        piped = [(best["token_str"], best["score"]) for best, *_ in pipeline("fill-mask", name, device="cpu")(texts)]
-    else:
-        piped = [(best["label"], best["score"]) for best in pipeline("text-classification", name, device="cpu")(texts)]
-    assert piped == [(answer["prediction"], pytest.approx(answer["score"], abs=1e-4)) for answer in answers]
+        piped = pipeline("fill-mask", name, device="cpu")(texts)
+        assert [(best["token_str"].strip(), best["score"]) for best, *_ in piped] == wanted
+    elif name == "classifier":
+        piped = pipeline("text-classification", name, device="cpu")(texts)
+        assert [(best["label"], best["score"]) for best in piped] == wanted
 
 
-@pytest.mark.parametrize("name", ["encoder", "classifier"])
+@pytest.mark.parametrize(("version", "name"), MODELS)
 def test_a_finished_run_is_known_again(expected, capsys, name):
-    assert printed(capsys, *expected[name]["command"].split(), "--output_dir", name) == expected[name]["results"]
+    assert printed(capsys, *expected["command"].split(), "--output_dir", name) == expected["results"]
 
 
-@pytest.mark.parametrize("name", ["killed_pretrain", "killed_classify"])
+@pytest.mark.parametrize(("version", "name"), KILLED)
 def test_a_killed_run_resumes_to_where_it_would_have_ended(expected, capsys, name):
-    logged_before = json.loads(Path(name, "checkpoint-30", "trainer_state.json").read_text())["log_history"]
-    results = printed(capsys, *expected[name]["command"].split(), "--output_dir", name)
-    wanted = untimed(expected[name]["results"])
+    state = Path(name, "checkpoint-30", "trainer_state.json")  # absent if an earlier step was under way
+    logged_before = json.loads(state.read_text())["log_history"] if state.exists() else []
+    results = printed(capsys, *expected["command"].split(), "--output_dir", name)
+    wanted = untimed(expected["results"])
     if "eval_classes_absent" in results:  # format 1 left a class with no held-out row out of F1
         wanted["eval_f1_of_present"] = wanted.pop("eval_f1")
         del wanted["eval_baseline_f1"]

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from bert_hf.errors import InputError
-from tests.support import TINY, assert_same_weights, classify_tiny, finish, history, pretrain_tiny, start
+from tests.support import TINY, assert_same_weights, classify_tiny, finish, history, pretrain_tiny, start, tag_tiny
 from tests.training.test_step import SGD
 
 
@@ -31,51 +31,77 @@ def assert_same_run(first, second):
     assert timeless[0] == pytest.approx(timeless[1], rel=1e-3)
 
 
-@pytest.mark.parametrize("objective", ["mlm", "mlm+nsp"])
-def test_pretraining_on_two_ranks_equals_one(tmp_path, corpus, objective):
-    # The third step has one sample, so one rank has none.
-    options = SGD | {"objective": objective, "max_train_samples": 17, "max_steps": 4, "learning_rate": 0.05}
-    split = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "per_device_eval_batch_size": 3}
-    words = pretraining(corpus, tmp_path / "two", **options, **split)
-    output = finish(start(*words, ranks=2, HF_DATASETS_CACHE=str(tmp_path / "cache")))
-    assert output.count("Training the tokenizer") == 1 and "processes 2" in output
-    assert len(list((tmp_path / "cache").rglob("prepared*/*.arrow"))) == 2  # the lines' hashes and their tokens
-    pretrain_tiny(corpus, tmp_path / "one", **options)
-    assert_same_run(tmp_path / "one", tmp_path / "two")
+# The third step has one sample, so one rank has none.
+FEW_SAMPLES = SGD | {"max_train_samples": 17, "max_steps": 4, "learning_rate": 0.05}
+# A fitted head and calibration would each magnify the rounding in which two runs differ.
+CLASSIFYING = FEW_SAMPLES | {"per_device_eval_batch_size": 4, "fit_head": False, "calibrate": False, "adapt_epochs": 1}
+LONG = {"config_overrides": f"{TINY},hidden_dropout_prob=0.1", "max_steps": 150, "save_steps": 10}
 
 
-def test_classifying_on_two_ranks_equals_one_and_counts_each_row_once(tmp_path, encoder, reviews):
-    test = tmp_path / "test.csv"
-    test.write_text(
+@pytest.fixture(scope="module")
+def two(tmp_path_factory, corpus, encoder, reviews, tagged):
+    """The folder of several jobs on two ranks. Starting ranks takes longer than a job, so one launch runs them all."""
+    root = tmp_path_factory.mktemp("two")
+    (root / "test.csv").write_text(
         "text,label\n" + "".join(f"{'film ' * (n * 7 % 11)}yes,{'good' if n % 3 else 'bad'}\n" for n in range(11))
     )
-    options = SGD | {"max_steps": 4, "max_train_samples": 17, "per_device_eval_batch_size": 4, "learning_rate": 0.05}
-    options |= {"fit_head": False, "calibrate": False}  # each would magnify the rounding in which the two runs differ
-    files = {"model_name_or_path": encoder, "train_file": reviews, "test_file": test, "output_dir": tmp_path / "two"}
-    words = flags(**files, **options, per_device_train_batch_size=4, bf16=False, adapt_epochs=1)
-    finish(start("-m", "bert_hf", "classify", *words, ranks=2))
-    classify_tiny(encoder, reviews, tmp_path / "one", test_file=[str(test)], adapt_epochs=1, **options)
-    assert_same_run(tmp_path / "one", tmp_path / "two")
+    split = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "per_device_eval_batch_size": 3}
+    jobs = [pretraining(corpus, root / name, objective=name, **FEW_SAMPLES, **split) for name in ("mlm", "mlm+nsp")]
+    jobs.append(pretraining(corpus, root / "long", **LONG))
+    tuning = {"model_name_or_path": encoder, "per_device_train_batch_size": 4, "bf16": False}
+    files = {"train_file": reviews, "test_file": root / "test.csv", "output_dir": root / "classifier"}
+    jobs.append(["run_classify.py", *flags(**tuning, **files, **CLASSIFYING)])
+    jobs.append(["run_tag.py", *flags(**tuning, train_file=tagged, output_dir=root / "tagger", max_steps=8)])
+    (root / "jobs.py").write_text(
+        "import os, pathlib, runpy, sys\n"
+        f"for sys.argv in {[list(map(str, words)) for words in jobs]}:\n"
+        "    runpy.run_path(sys.argv[0], run_name='__main__')\n"
+        "    if os.environ['RANK'] == '0':\n"
+        "        cache = pathlib.Path(os.environ['HF_DATASETS_CACHE'])\n"
+        "        print('prepared files:', len(list(cache.rglob('prepared*/*.arrow'))), flush=True)\n"
+    )
+    (root / "output").write_text(finish(start(root / "jobs.py", ranks=2, HF_DATASETS_CACHE=str(root / "cache"))))
+    return root
 
-    def column(run, file, name):
-        return [row[name] for row in csv.DictReader((tmp_path / run / file).read_text().splitlines())]
 
-    assert column("two", "per_class.csv", "support") == ["4", "7"]
-    assert column("two", "mistakes.csv", "row") == column("one", "mistakes.csv", "row") != []
+def test_the_first_rank_prepares_the_data_for_all(two):
+    first_job, _, rest = (two / "output").read_text().partition("prepared files: ")
+    assert first_job.count("Training the tokenizer") == 1 and "processes 2" in first_job
+    assert rest.startswith("2\n")  # the lines' hashes and their tokens
 
 
-def test_a_signal_to_one_rank_saves_all_and_the_resume_is_exact(tmp_path, corpus):
-    options = {"config_overrides": f"{TINY},hidden_dropout_prob=0.1", "max_steps": 150, "save_steps": 10}
-    finish(start(*pretraining(corpus, tmp_path / "whole", **options), ranks=2))
-    words = pretraining(corpus, tmp_path / "stopped", **options)
+@pytest.mark.parametrize("objective", ["mlm", "mlm+nsp"])
+def test_pretraining_on_two_ranks_equals_one(tmp_path, corpus, two, objective):
+    pretrain_tiny(corpus, tmp_path, objective=objective, **FEW_SAMPLES)
+    assert_same_run(tmp_path, two / objective)
+
+
+def test_tagging_on_two_ranks_equals_one(tmp_path, encoder, tagged, two):
+    tag_tiny(encoder, tagged, tmp_path, max_steps=8)
+    assert_same_weights(two / "tagger", tmp_path, tolerance=2e-4)
+
+
+def test_classifying_on_two_ranks_equals_one_and_counts_each_row_once(tmp_path, encoder, reviews, two):
+    classify_tiny(encoder, reviews, tmp_path, test_file=[str(two / "test.csv")], **CLASSIFYING)
+    assert_same_run(tmp_path, two / "classifier")
+
+    def column(folder, file, name):
+        return [row[name] for row in csv.DictReader((folder / file).read_text().splitlines())]
+
+    assert column(two / "classifier", "per_class.csv", "support") == ["4", "7"]
+    assert column(two / "classifier", "mistakes.csv", "row") == column(tmp_path, "mistakes.csv", "row") != []
+
+
+def test_a_signal_to_one_rank_saves_all_and_the_resume_is_exact(tmp_path, corpus, two):
+    words = pretraining(corpus, tmp_path / "stopped", **LONG)
     launcher = start(*words, ranks=2)
     while not list((tmp_path / "stopped").glob("checkpoint-*")) and launcher.poll() is None:
         time.sleep(0.01)
     [second] = [child for child in psutil.Process(launcher.pid).children() if child.environ().get("RANK") == "1"]
     os.kill(second.pid, signal.SIGTERM)
     assert "Stopped and saved" in finish(launcher, status=1)
-    assert "Resuming from" in finish(start(*words, ranks=2))
-    assert_same_weights(tmp_path / "whole", tmp_path / "stopped")
+    assert "Resuming from" in finish(start("-m", "bert_hf", "pretrain", *words[1:], ranks=2))
+    assert_same_weights(two / "long", tmp_path / "stopped")
 
 
 def test_ranks_wait_out_a_slow_preparation_and_share_its_error(tmp_path):

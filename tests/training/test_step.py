@@ -10,6 +10,7 @@ from transformers import TrainingArguments
 
 from bert_hf.data.packing import Packer
 from bert_hf.model import BertHFForPreTraining
+from bert_hf.training.arguments import CHECKPOINTING
 from bert_hf.training.fast.gradients import Gradients
 from bert_hf.training.fast.graphs import Replayer
 from bert_hf.training.fast.optimizer import FusedOptimizer
@@ -24,7 +25,7 @@ SGD = {"optim": "sgd", "learning_rate": 0.5, "max_grad_norm": 0, "warmup_steps":
 def gradients_of(dtype=torch.float32, checkpointing=False, compiled=False, ranks=1, **config):
     model = tiny_model(BertHFForPreTraining, next_sentence_head=True, **config).train()
     if checkpointing:
-        model.gradient_checkpointing_enable()
+        getattr(model, f"{CHECKPOINTING}_enable")()
     gradients = Gradients(
         model,
         Joint(MaskedTokenLoss(), NextSentenceLoss()),
