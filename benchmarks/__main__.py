@@ -18,6 +18,7 @@ from benchmarks import (
     commands,
     data_path,
     inputs,
+    intervals,
     on_a_gpu,
     pretrained,
     quality,
@@ -42,6 +43,7 @@ _LONG_PLAIN_PARTS = {"probe": pretrained.run_probes, "tests": on_a_gpu.run_tests
 _STAGED_PARTS = {
     "commands": commands.run,
     "tagging": tagging.run,
+    "intervals": intervals.run,
     "defaults": on_a_gpu.run_defaults,
     "showcase": on_a_gpu.run_showcase,
 }

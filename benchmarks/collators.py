@@ -11,7 +11,7 @@ from benchmarks.jobs import DEVICE, ON_GPU, clock, keep_freed_memory, peak_gigab
 from bert_hf import BertHFConfig, BertHFForMaskedLM, MaskingCollator, PackedTrainer
 from bert_hf.devices import fast_dtype
 from bert_hf.files.reading import Source, read_corpus
-from bert_hf.tasks.defaults import shape
+from bert_hf.tasks.pretraining.defaults import shape
 
 _BATCH, _LENGTH, _STEPS = 64, 64, 600 if ON_GPU else 60
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from benchmarks import inputs
 from bert_hf.data.batches import Batches, StepSampler
-from bert_hf.data.segments import Segments
 from bert_hf.data.tokenizer import text_backend
 from bert_hf.files.reading import Source, read_corpus
+from bert_hf.tasks.pretraining.segments import Segments
 
 
 def _seconds(work: Any) -> float:

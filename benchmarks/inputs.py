@@ -4,20 +4,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import transformers
 
 from benchmarks.jobs import REHEARSAL
 from bert_hf.arguments import ClassifyArguments, PretrainArguments
 from bert_hf.convert.loading import load_tokenizer
-from bert_hf.data.classification import ClassifierTokenizer
-from bert_hf.data.labels import Labels
+from bert_hf.data.splits import subset
 from bert_hf.data.tokenizer import portable_copy
 from bert_hf.files.reading import Source, read_corpus
 from bert_hf.model import BertHFConfig
 from bert_hf.recipes import with_recipe
-from bert_hf.tasks.choices import Choices
+from bert_hf.runs.choices import Choices
 from bert_hf.tasks.classification.data import LabelledData
-from bert_hf.tasks.pretraining.data import PretrainingData, Texts
+from bert_hf.tasks.classification.labels import Labels
+from bert_hf.tasks.classification.rows import ClassifierTokenizer, Split
+from bert_hf.tasks.pretraining.data import Corpora, PretrainingData
 from bert_hf.tasks.pretraining.start import choose_tokenizer
 
 SEED = 42
@@ -57,8 +59,8 @@ class Paths:
         return str(folder)
 
 
-def _texts(arguments: PretrainArguments) -> Texts:
-    texts = Texts(arguments)
+def _texts(arguments: PretrainArguments) -> Corpora:
+    texts = Corpora(arguments)
     texts.split(None, SEED, Choices())
     return texts
 
@@ -75,6 +77,7 @@ def classification_data(flags: dict[str, Any]) -> tuple[Any, Any]:
     arguments = with_recipe(ClassifyArguments(**flags))
     tokenizer = load_tokenizer(str(arguments.model_name_or_path))
     config = BertHFConfig(max_seq_length=arguments.max_seq_length, sep_token_id=tokenizer.sep_token_id)
-    data = LabelledData(arguments)
-    data.split(arguments, Labels.fit(data.examples["train"]), SEED, Choices())
-    return tokenizer, ClassifierTokenizer(tokenizer, config).split(data.training)
+    examples = LabelledData(arguments).files["train"]
+    labels = Labels.fit(examples).encode(examples)
+    rows = subset(np.arange(len(labels)), arguments.max_train_samples, SEED)
+    return tokenizer, ClassifierTokenizer(tokenizer, config).split(Split(examples, labels, rows))

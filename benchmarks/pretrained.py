@@ -12,10 +12,13 @@ from sklearn.metrics import f1_score
 import bert_hf
 from benchmarks import inputs, quality, time_to_loss
 from benchmarks.jobs import DEVICE, REHEARSAL, Job, side_by_side
+from bert_hf.data.batches import Batches, layout_for
 from bert_hf.devices import fast_dtype
 from bert_hf.files.reading.conll import conll_sentences
-from bert_hf.tasks import defaults
+from bert_hf.inference.runner import Runner
 from bert_hf.tasks.classification.predictor import Classifier
+from bert_hf.tasks.fine_tuning import fine_tuning_rate
+from bert_hf.tasks.pretraining import defaults
 
 _PROBE_RUN = {"max_steps": 350, "per_device_train_batch_size": 24, "max_eval_samples": 500}
 _RECIPES = {"modern": {}, "MLM alone": {"sample_losses": False}}
@@ -29,7 +32,8 @@ def _features(folder: str, texts: list[str], windows: int = 4) -> np.ndarray:
     reading = _READING | {"pooling": "last4_mean", "max_windows": windows}
     model = bert_hf.load_model(bert_hf.BertHFForSequenceClassification, folder, **reading).to(DEVICE)
     classifier = Classifier(model, bert_hf.load(folder).tokenizer)
-    found = classifier.by_sample(classifier.tokenize([texts]), model.pool_packed, fast_dtype(DEVICE))
+    batches = Batches(classifier.tokenize([texts]), bert_hf.PackingCollator(classifier.tokenizer), layout_for(model))
+    found = Runner(model, fast_dtype(DEVICE)).by_sample(batches, model.pool_packed)
     return (found - found.mean(0)) / found.var(0).sum() ** 0.5
 
 
@@ -111,7 +115,7 @@ def run_time_to_accuracy(paths: inputs.Paths, flags: dict, rate: float, batch: i
     # The rate is the default for our own encoders, which a stock folder would not get.
     own = bert_hf.BertHFConfig(from_scratch=True, **defaults.shape(flags["model_size"], {}))
     tuning = _READING | {"data": paths.data, "name": "scratch-imdb", "seed": 0}
-    tuning |= {"learning_rate": defaults.fine_tuning_rate(own)} | ({"max_train_samples": 50} if REHEARSAL else {})
+    tuning |= {"learning_rate": fine_tuning_rate(own)} | ({"max_train_samples": 50} if REHEARSAL else {})
     calls = {f"tune {name}": (quality.ours, tuning | {"model_name_or_path": paths.work / name}) for name in runs}
     for result, tuned in zip(table.values(), side_by_side(paths.work, calls).values(), strict=True):
         result |= {"score": tuned["score"]} if "score" in tuned else tuned

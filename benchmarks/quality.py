@@ -18,11 +18,11 @@ from sklearn.multiclass import OneVsRestClassifier
 
 from benchmarks import inputs
 from benchmarks.jobs import DEVICE, ON_GPU, REHEARSAL, Job, keep_freed_memory
-from bert_hf.data.labels import MULTI_LABEL, SINGLE_LABEL, Labels
 from bert_hf.devices import autocast, fast_dtype
 from bert_hf.files.reading import Examples, Source, read_examples
-from bert_hf.inference.baseline import WordCountModel
-from bert_hf.inference.calibration import best_cut
+from bert_hf.tasks.classification.baseline import WordCountModel
+from bert_hf.tasks.classification.calibration import best_cut
+from bert_hf.tasks.classification.labels import MULTI_LABEL, SINGLE_LABEL, Labels
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _VALIDATION_ROWS = 1000
@@ -60,6 +60,9 @@ ROWS |= {
     "scratch-imdb": replace(_IMDB, rows=4000),
     "scratch-imdb-200": replace(_IMDB, rows=200),
     "scratch-hausa": replace(_HAUSA, rows=1500),
+    "sst2-16": replace(ROWS["sst2"], per_class=16),
+    "tweet-emotion-16": Row("tweet_emotion/train.csv*", "tweet_emotion/test.csv*", per_class=16),
+    "tweet-irony-16": Row("tweet_irony/train.csv*", "tweet_irony/test.csv*", per_class=16),
 }
 
 
@@ -150,7 +153,6 @@ def ours_self_trained(data: str, name: str, seed: int, **flags: Any) -> dict[str
 
 def ours(data: str, name: str, seed: int, **flags: Any) -> dict[str, float]:
     import bert_hf.commands.classify  # imports are not timed
-    import bert_hf.tasks.classification.assessment
 
     train, _, test = load(data, name, seed)
     flags = {"model_name_or_path": ENCODER, "output_dir": tempfile.mkdtemp(), "seed": seed} | flags

@@ -30,8 +30,8 @@ def stock(files: dict[str, str], rate: float, seed: int) -> dict[str, float]:
     import transformers
     from seqeval.metrics import f1_score
 
-    from bert_hf.data.tags import Tags
     from bert_hf.files.reading.conll import conll_sentences
+    from bert_hf.tasks.tagging.tags import Tags
 
     keep_freed_memory()
     transformers.set_seed(seed)

@@ -19,7 +19,7 @@ from bert_hf.data.batches import Batches, layout_for
 from bert_hf.devices import fast_dtype
 from bert_hf.inference.runner import Runner
 from bert_hf.model import BertHFForPreTraining
-from bert_hf.tasks.defaults import PRETRAINING, SIZES
+from bert_hf.tasks.pretraining.defaults import PRETRAINING, SIZES
 from bert_hf.training.evaluation import evaluate
 from bert_hf.training.objectives import MaskedTokenLoss
 

@@ -28,7 +28,7 @@ from bert_hf.devices import fast_dtype
 from bert_hf.files.reading import Source, open_table
 from bert_hf.files.writing import write_table
 from bert_hf.model import BertHFForSequenceClassification
-from bert_hf.tasks.configs import tokenizer_for_classifier
+from bert_hf.tasks.classification.start import tokenizer_for_classifier
 
 _FAST_DTYPE = str(fast_dtype(DEVICE)).removeprefix("torch.")
 

@@ -1,11 +1,14 @@
 """The Python interface: data in, model out."""
 
 import difflib
+import importlib
+import inspect
 import json
 import logging
 import os
 import re
-from collections.abc import Iterator, Mapping
+import reprlib
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
@@ -16,14 +19,18 @@ from bert_hf.arguments import (
     EvaluateArguments,
     FileArguments,
     InferenceArguments,
+    ModelSize,
     PretrainArguments,
+    ProblemType,
     RunArguments,
     TagArguments,
 )
+from bert_hf.convert.configs import head_of
 from bert_hf.convert.padded import PaddedModel
 from bert_hf.errors import InputError
 from bert_hf.flags import check_value
 from bert_hf.inference.predictor import AnswerOptions, Predictor, as_rows
+from bert_hf.inference.scores import scored_split, shown
 from bert_hf.keywords import errors_naming, with_keywords
 from bert_hf.tasks.registry import open_predictor
 
@@ -39,15 +46,23 @@ class TrainedModel:
         metrics: The results of the run that trained it. Empty for a model from the Hub.
     """
 
-    def __init__(self, predictor: Predictor, metrics: dict[str, float]) -> None:
+    def __init__(self, predictor: Predictor, metrics: dict[str, Any]) -> None:
         self._predictor, self.metrics = predictor, metrics
         self.model, self.tokenizer = predictor.model, predictor.tokenizer
         if isinstance(self.model, PaddedModel):
             self.model = self.model.inner
 
     def __repr__(self) -> str:
-        size = f", {self.model.num_parameters():,} weights" if hasattr(self.model, "num_parameters") else ""
-        return f"TrainedModel({type(self.model).__name__}{size})"
+        config, metrics = self._predictor.model.config, self.metrics
+        parts = [type(self.model).__name__, f"{config.num_hidden_layers}x{config.hidden_size}"]
+        if head_of(config) and config.problem_type != "regression":
+            parts.append(f"{config.num_labels} labels {reprlib.repr(config.label_names)}")
+        split = scored_split(metrics)
+        names = (f"{split}_{name}" for name in ("rmse", "micro_f1", "f1", "accuracy", "mlm_accuracy"))
+        if name := next((name for name in names if name in metrics), None):
+            of_the_probe = " for its frozen encoder" * (metrics.get(f"{split}_model") == "probe")
+            parts.append(f"{name} {shown(metrics, name)}{of_the_probe}")
+        return f"TrainedModel({', '.join(parts)})"
 
     def predict(self, texts: Any, *, top_k: int | None = None, threshold: float | None = None, **flags: Any) -> Any:
         """Classifies or tags texts or, with a pretrained encoder, fills their masks.
@@ -103,59 +118,130 @@ class TrainedModel:
             return self._predictor.evaluate(arguments.split_source(arguments.test_file, "test"), arguments)
 
 
-def pretrain(data: Any = None, *, callbacks: list | None = None, **flags: Any) -> TrainedModel:
+def _describing[**P, R](kind: type) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Adds each named keyword to the function's docstring, in the words of its flag, so that those stand once."""
+    descriptions = {field.name: field.metadata.get("help") for field in fields(kind)}
+
+    def describe(function: Callable[P, R]) -> Callable[P, R]:
+        names = [name for name in inspect.signature(function).parameters if descriptions.get(name)]
+        lines = "".join(f"    {name}: {with_keywords(descriptions[name])}\n" for name in names)
+        function.__doc__ = inspect.cleandoc(function.__doc__ or "").replace("    callbacks:", f"{lines}    callbacks:")
+        return function
+
+    return describe
+
+
+@_describing(PretrainArguments)
+def pretrain(
+    data: Any = None,
+    *,
+    output_dir: str | os.PathLike | None = None,
+    model_name_or_path: str | os.PathLike | None = None,
+    recipe: str | os.PathLike | None = None,
+    model_size: ModelSize | None = None,
+    vocab_size: int | None = None,
+    validation_file: Any = None,
+    max_seq_length: int | None = None,
+    max_minutes: float | None = None,
+    num_train_epochs: float | None = None,
+    learning_rate: float | None = None,
+    per_device_train_batch_size: int | None = None,
+    seed: int | None = None,
+    overwrite: bool = False,
+    callbacks: list | None = None,
+    **flags: Any,
+) -> TrainedModel:
     """Trains a tokenizer and pretrains an encoder. The same call again resumes an unfinished run.
+
+    `output_dir` is needed. A keyword that is left at None is chosen for the run.
 
     Args:
         data: A path, a list of texts, a DataFrame or a Dataset. In a list, each text is a document.
         callbacks: `TrainerCallback`s.
-        **flags: Any flag of `bert-hf pretrain`, those of `TrainingArguments` included. `output_dir` is needed.
+        **flags: Any other flag of `bert-hf pretrain`, or field of `TrainingArguments`.
 
     Example:
         >>> encoder = bert_hf.pretrain(texts, output_dir="out", max_minutes=10)
         >>> encoder.predict("This film is [MASK].")
     """
-    from bert_hf.commands.pretrain import pretrain as command
-
-    return _train(command, PretrainArguments, data, callbacks, flags)
+    return _train("pretrain", PretrainArguments, **locals())
 
 
-def classify(data: Any = None, *, callbacks: list | None = None, **flags: Any) -> TrainedModel:
+@_describing(ClassifyArguments)
+def classify(
+    data: Any = None,
+    *,
+    output_dir: str | os.PathLike | None = None,
+    model_name_or_path: str | os.PathLike | None = None,
+    text_column_names: str | list[str] | None = None,
+    label_column_name: str | None = None,
+    test_file: Any = None,
+    unlabelled_file: Any = None,
+    problem_type: ProblemType | None = None,
+    validation_file: Any = None,
+    max_seq_length: int | None = None,
+    max_minutes: float | None = None,
+    num_train_epochs: float | None = None,
+    learning_rate: float | None = None,
+    per_device_train_batch_size: int | None = None,
+    seed: int | None = None,
+    overwrite: bool = False,
+    callbacks: list | None = None,
+    **flags: Any,
+) -> TrainedModel:
     """Fine-tunes a text classifier. The same call again resumes an unfinished run.
+
+    `model_name_or_path` and `output_dir` are needed. A keyword that is left at None is chosen for the run.
 
     Args:
         data: A path, a DataFrame, a Dataset, a dict of columns, or a list of dicts or of (text, label) tuples.
             `validation_file` and `test_file` take the same.
         callbacks: `TrainerCallback`s, such as `EarlyStoppingCallback`.
-        **flags: Any flag of `bert-hf classify`, those of `TrainingArguments` included. `model_name_or_path` and
-            `output_dir` are needed.
+        **flags: Any other flag of `bert-hf classify`, or field of `TrainingArguments`.
 
     Example:
         >>> model = bert_hf.classify(frame, model_name_or_path="out", output_dir="classifier")
         >>> model.metrics["eval_accuracy"]
     """
-    from bert_hf.commands.classify import classify as command
-
-    return _train(command, ClassifyArguments, data, callbacks, flags)
+    return _train("classify", ClassifyArguments, **locals())
 
 
-def tag(data: Any = None, *, callbacks: list | None = None, **flags: Any) -> TrainedModel:
+@_describing(TagArguments)
+def tag(
+    data: Any = None,
+    *,
+    output_dir: str | os.PathLike | None = None,
+    model_name_or_path: str | os.PathLike | None = None,
+    text_column_names: str | list[str] | None = None,
+    label_column_name: str | None = None,
+    test_file: Any = None,
+    tag_names: list[str] | None = None,
+    validation_file: Any = None,
+    max_seq_length: int | None = None,
+    max_minutes: float | None = None,
+    num_train_epochs: float | None = None,
+    learning_rate: float | None = None,
+    per_device_train_batch_size: int | None = None,
+    seed: int | None = None,
+    overwrite: bool = False,
+    callbacks: list | None = None,
+    **flags: Any,
+) -> TrainedModel:
     """Fine-tunes a tagger of words. The same call again resumes an unfinished run.
+
+    `model_name_or_path` and `output_dir` are needed. A keyword that is left at None is chosen for the run.
 
     Args:
         data: A path, a DataFrame, a Dataset, a DatasetDict, or a list of dicts or of (words, tags) tuples.
             `validation_file` and `test_file` take the same.
         callbacks: `TrainerCallback`s, such as `EarlyStoppingCallback`.
-        **flags: Any flag of `bert-hf tag`, those of `TrainingArguments` included. `model_name_or_path` and
-            `output_dir` are needed.
+        **flags: Any other flag of `bert-hf tag`, or field of `TrainingArguments`.
 
     Example:
         >>> model = bert_hf.tag("train.conll", model_name_or_path="out", output_dir="tagger")
         >>> model.predict("Ada lives in Kano.")["prediction"]
     """
-    from bert_hf.commands.tag import tag as command
-
-    return _train(command, TagArguments, data, callbacks, flags)
+    return _train("tag", TagArguments, **locals())
 
 
 def load(model_name_or_path: str | os.PathLike, *, dtype: str = "float32", use_cpu: bool = False) -> TrainedModel:
@@ -177,7 +263,12 @@ def load(model_name_or_path: str | os.PathLike, *, dtype: str = "float32", use_c
         return TrainedModel(open_predictor(_arguments(InferenceArguments, flags)), metrics)
 
 
-def _train(command: Any, kind: type, data: Any, callbacks: list | None, flags: dict[str, Any]) -> TrainedModel:
+def _train(
+    job: str, kind: type, data: Any, callbacks: list | None, flags: dict[str, Any], **named: Any
+) -> TrainedModel:
+    """Takes a public function's own arguments, as they are."""
+    command = getattr(importlib.import_module(f"bert_hf.commands.{job}"), job)  # `load` does not pay for Trainer
+    flags = flags | {name: value for name, value in named.items() if value is not None}
     with _for_python():
         if data is not None and "train_file" in flags:
             raise InputError("Give the data either as the first argument or as train_file.")

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from bert_hf.files.reading import Source
 
 ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
+ModelSize = Literal["tiny", "small", "base", "large"]
 
 
 def flag(description: str, default: Any = None) -> Any:
@@ -128,7 +129,7 @@ class PretrainArguments(RunArguments):
     """Train a tokenizer and pretrain an encoder. Recipes: modern (default), bert, cornell, roberta."""
 
     streaming: bool | None = flag("Download only as much of --dataset_name as the run can use.")
-    model_size: Literal["tiny", "small", "base", "large"] | None = flag("4x256, 8x512, 12x768 or 24x1024.")
+    model_size: ModelSize | None = flag("4x256, 8x512, 12x768 or 24x1024.")
     config_overrides: str | None = flag("Changes to the model's config, as in num_hidden_layers=6,pre_norm=false.")
     initialization: Literal["text", "random"] | None = flag("Start from the text's statistics (modern), or noise.")
     objective: Literal["mlm", "mlm+nsp"] | None = flag("Masked tokens alone, or next-sentence prediction too.")
@@ -148,7 +149,7 @@ class PretrainArguments(RunArguments):
 
 @dataclass(kw_only=True)
 class FineTuningArguments(RunArguments):
-    test_file: list[str] | None = flag("Scored once, with the best model.")
+    test_file: list[str] | None = flag("Scored once, with the saved model.")
     test_split_name: str | None = flag("The data set's split to score (default: test).")
 
 
@@ -166,7 +167,7 @@ class TagArguments(FineTuningArguments):
 class ClassifyArguments(LabelArguments, FineTuningArguments):
     """Fine-tune a text classifier. Recipe: sentiment."""
 
-    unlabelled_file: list[str] | None = flag("Texts without labels. The model also learns from guesses for them.")
+    unlabelled_file: list[str] | None = flag("Texts without labels. The model also learns from pseudo-labels for them.")
     max_unlabelled_samples: int | None = flag("Use a seeded subset of this many of those texts.")
     teacher: str | None = flag("A trained classifier, whose answers the model learns to give.")
     truncation: Literal["windows", "head_tail", "head", "tail"] | None = flag("How a long text is read or cut.")
@@ -175,7 +176,7 @@ class ClassifyArguments(LabelArguments, FineTuningArguments):
         "What the head reads (default: last4_mean). Only stock exports to a stock class."
     )
     fit_head: bool | None = flag("First fit the head on the frozen encoder (default: true, but not for pairs).")
-    calibrate: bool | None = flag("Fit the scores, and the multi-label threshold, on held-out rows (default: true).")
+    calibrate: bool | None = flag("Fit the scores, and the multi-label threshold, on unseen rows (default: true).")
     class_weights: str | None = flag("'balanced', 'none', or as in spam=5,ham=1. By default rare ones gain.")
     freeze_encoder: bool | None = flag("Train the head alone.")
     adapt_epochs: float | None = flag("First continue MLM on the training texts for this many epochs.")

@@ -8,8 +8,8 @@ from tests.support import ROOT
 LAYERS = [
     {"__init__", "__main__", "api", "cli"},
     {"commands"},
-    {"runs"},
     {"tasks"},
+    {"runs"},
     {"arguments", "flags", "recipes"},
     {"training"},
     {"inference"},

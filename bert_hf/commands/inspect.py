@@ -4,7 +4,6 @@ from collections import Counter
 from typing import Any
 
 from bert_hf.arguments import InspectArguments
-from bert_hf.data.labels import REGRESSION, Cell, LabelColumn, Labels, numbers, withheld_labels_error
 from bert_hf.errors import InputError
 from bert_hf.files.reading import Source, open_table
 from bert_hf.files.reading.class_layouts import find_class_layout
@@ -13,6 +12,7 @@ from bert_hf.files.reading.corpus import CorpusReader
 from bert_hf.files.reading.examples import ExampleReader
 from bert_hf.files.reading.tables import is_plain_text
 from bert_hf.files.reading.tagged import TaggedReader, looks_tagged
+from bert_hf.tasks.classification.labels import REGRESSION, Cell, LabelColumn, Labels, numbers, withheld_labels_error
 
 _SHOWN_ROWS = 5
 _SHOWN_CHARACTERS = 200

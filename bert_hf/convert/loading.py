@@ -41,7 +41,7 @@ _CLASSIFIER = ("head.", "classifier.")
 _HEADS = ("mlm.", "nsp.", *_CLASSIFIER)
 _RESHAPED, _SURPLUS = "has other shapes than its config gives for", "has no place in its config for"
 _EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states")  # no command reads them, and no export has them
-_CLASSIFIER_FIELDS = {
+HEAD_FIELDS = {
     "architectures", "id2label", "label2id", "problem_type", "pooling", "classifier_dropout", "max_seq_length",
     "truncation", "text_columns", "label_column", "keep_labels_apart", "target_mean", "target_scale", "threshold",
     "max_windows", "stock_head", "strict_bio",
@@ -86,7 +86,7 @@ def load_model[Model: PreTrainedModel](
             f"{name} ({source.backbone['model_type']}) serves for classification only, without --adapt_epochs. "
             "Masked-token training takes our own models, BERT, RoBERTa, XLM-RoBERTa, DistilBERT and ModernBERT."
         )
-    stale = () if head and not new_head else _CLASSIFIER_FIELDS
+    stale = () if head and not new_head else HEAD_FIELDS
     kept = {key: value for key, value in source.to_diff_dict().items() if key not in (*stale, *_EXTRA_OUTPUTS)}
     config = checked_config(name, kept | config_changes)
 

@@ -10,7 +10,7 @@ from filelock import FileLock
 
 from bert_hf.errors import WriteError
 from bert_hf.files.atomic import atomic_write
-from bert_hf.files.hashes import file_hash
+from bert_hf.files.own_files import file_hash
 
 _VERSION = 2  # raise it when the same inputs come to give other prepared data
 _BATCH_BYTES = 2_000_000

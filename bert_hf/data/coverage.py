@@ -2,12 +2,16 @@
 
 import logging
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import datasets
 import numpy as np
+import pyarrow as pa
+from tokenizers import Encoding, Tokenizer
 from transformers import AddedToken, PreTrainedTokenizerBase
 
+from bert_hf.data.long_lines import ends_of
 from bert_hf.data.splits import subset
 from bert_hf.data.tokenizer import portable_copy, text_backend
 from bert_hf.errors import InputError
@@ -104,3 +108,20 @@ def with_missing_characters(tokenizer: PreTrainedTokenizerBase, texts: list[str]
     extended = portable_copy(tokenizer)
     extended.add_tokens([AddedToken(character, normalized=True) for character in missing])
     return extended
+
+
+def text_columns(table: pa.Table) -> list[list[str]]:
+    return [table[name].to_pylist() for name in ("text", "text_pair") if name in table.column_names]
+
+
+def sample_lengths(
+    examples: datasets.Dataset, rows: np.ndarray, tokenizer: PreTrainedTokenizerBase, longest: int
+) -> np.ndarray:
+    """The token counts of up to 1,000 of the rows. They are exact up to `longest`."""
+    columns = text_columns(examples.with_format("arrow")[subset(rows, 1000, seed=0).tolist()])
+    return np.array([len(encoding) for encoding in encode_ends(text_backend(tokenizer), columns, longest)])
+
+
+def encode_ends(backend: Tokenizer, columns: Sequence[list[str]], longest: int) -> list[Encoding]:
+    columns = [[ends_of(text, longest, backend) for text in column] for column in columns]
+    return backend.encode_batch_fast(columns[0] if len(columns) == 1 else list(zip(*columns, strict=True)))

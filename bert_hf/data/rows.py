@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from bert_hf.data.pairs import draw_replies
 from bert_hf.data.ragged import IGNORED, RaggedColumn, Samples, positions_in, starts_of, to_arrow
+from bert_hf.data.randomness import draw_replies
 from bert_hf.errors import InputError
 from bert_hf.model import BertHFConfig
 from bert_hf.model.truncation import fit_pair, is_kept

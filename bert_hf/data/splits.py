@@ -1,4 +1,6 @@
-"""Seeded held-out shares. Whatever belongs together stays on one side."""
+"""Seeded held-out shares and folds. Whatever belongs together stays on one side."""
+
+from collections.abc import Callable
 
 import datasets
 import numpy as np
@@ -9,6 +11,7 @@ from bert_hf.data.cache import cached_map, digest
 from bert_hf.data.ragged import positions_in, starts_of
 from bert_hf.data.randomness import draw
 
+FOLDS = 5
 _FEWEST_IN_A_STRETCH = 4
 _MOST_HELD_OUT = 5000  # rows that a default share holds out at most: more would only slow evaluation down
 
@@ -129,3 +132,25 @@ def subset_with_every_class(rows: np.ndarray, labels: np.ndarray, most: int | No
     one_of_each = subset(np.unique([rng.choice(places) for places in _rows_of_each_class(labels[rows])]), most, seed)
     sure = rows[one_of_each.astype(int)]
     return np.union1d(sure, subset(np.setdiff1d(rows, sure), most - len(sure), seed))
+
+
+def deal_folds(text_ids: np.ndarray, labels: np.ndarray, seed: int) -> np.ndarray:
+    """Each row's fold: classes spread evenly, and copies of a text together.
+
+    A text that is alone in its class gets -1, and is always trained on: without it, the class could not be learned.
+    """
+    _, first_rows, groups = np.unique(text_ids, return_index=True, return_inverse=True)
+    strata = _strata(labels)[first_rows]
+    order = np.lexsort((np.random.default_rng(seed).random(len(strata)), strata))
+    folds = order.argsort() % FOLDS
+    if labels.ndim == 1 and labels.dtype.kind != "f" or len(strata) == 1:
+        folds[np.bincount(strata)[strata] == 1] = -1
+    return folds[groups]
+
+
+def out_of_fold(folds: np.ndarray, width: int, predict: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> np.ndarray:
+    """[rows that have a fold, width]. `predict` gets two masks: the rows to learn from, and those to answer."""
+    found = np.zeros((len(folds), width), np.float32)
+    for fold in np.unique(folds[folds >= 0]):
+        found[folds == fold] = predict(folds != fold, folds == fold)
+    return found[folds >= 0]

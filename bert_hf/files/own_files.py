@@ -1,15 +1,34 @@
 """Which files of a folder bert-hf wrote. Only those are ever removed or replaced."""
 
+import hashlib
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
+
+import xxhash
 
 from bert_hf.errors import InputError
 from bert_hf.files.atomic import atomic_files, atomic_write
-from bert_hf.files.hashes import file_hash
 
 LIST_NAME = ".bert-hf-files.json"
+
+
+def file_hash(path: Path) -> str | None:
+    """None if there is no such file."""
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+
+
+def weights_digest(model: Any) -> str:
+    """Of a torch module on the CPU."""
+    state = xxhash.xxh3_64()
+    for values in model.state_dict().values():
+        state.update(values.contiguous().numpy())
+    return state.hexdigest()
 
 
 class OwnFiles:

@@ -18,10 +18,10 @@ import pyarrow as pa
 
 from bert_hf.errors import InputError
 from bert_hf.files.atomic import atomic_write
+from bert_hf.files.reading.cells import guarded
 from bert_hf.files.reading.files import COMPRESSIONS, format_suffix
 from bert_hf.files.reading.finding import files_below, matching_paths
-from bert_hf.files.reading.formulas import guarded
-from bert_hf.files.reading.in_memory import InMemory
+from bert_hf.files.reading.typed_tables import InMemory
 
 Batches = Iterable[dict[str, list[Any]]]
 

@@ -29,6 +29,14 @@ class CardText:
     labels: Sequence[str] = ()
 
 
+@dataclass(frozen=True)
+class Summary:
+    """A run's results for a person."""
+
+    lines: Sequence[str] = ()
+    remarks: Sequence[str] = ()  # what must not be missed: last on the screen, and first in the card
+
+
 MASK_FILLING = CardText("Masked language model", "fill-mask", 'f"This film is {model.tokenizer.mask_token}."')
 
 
@@ -54,8 +62,8 @@ def write_card(
     dataset_name: str | None,
     data: dict[str, float],
     settings: dict[str, Any],
-    metrics: dict[str, float],
-    remarks: Sequence[str] = (),
+    metrics: dict[str, Any],
+    summary: Summary | None = None,
 ) -> None:
     """`folder` already holds the config and the plots. Local paths among the arguments are left out."""
     config = json.loads((folder / "config.json").read_bytes())
@@ -81,11 +89,11 @@ def write_card(
         metadata,
         template_str=_TEMPLATE.read_text("utf-8"),
         title=text.title,
-        remarks=remarks,
+        summary=summary or Summary(),
         facts=_rows(facts.items()),
         usage=pipeline_usage(text, own_code=True),
         labels=_rows(enumerate(text.labels)),
-        metrics=_rows(metrics.items()),
+        metrics=_rows_with_intervals(metrics),
         plots=[(file, caption) for file, caption in PLOTS.items() if (folder / file).exists()],
         data=_rows(data.items()),
         settings=_rows((key, value) for key, value in settings.items() if _is_public(key, value)),
@@ -143,6 +151,15 @@ def _is_public(key: str, value: Any) -> bool:
 
 def _rows(items: Iterable[tuple[Any, Any]]) -> list[tuple[Any, str]]:
     return [(name, _cell(value)) for name, value in items if value is not None]
+
+
+def _rows_with_intervals(metrics: dict[str, Any]) -> list[tuple[str, str]]:
+    cells = dict(_rows(metrics.items()))
+    return [
+        (name, f"{cell} ({cells[f'{name}_low']} to {cells[f'{name}_high']})" if f"{name}_low" in cells else cell)
+        for name, cell in cells.items()
+        if not name.endswith(("_low", "_high"))
+    ]
 
 
 def _cell(value: Any) -> str:

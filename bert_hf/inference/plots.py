@@ -55,7 +55,7 @@ def plot_confusion(
     axes.set(xlabel="predicted", ylabel="true")
     if labels[: len(shown)] != [names[index] for index in shown]:
         axes.set_title("#N is the class with id N in per_class.csv and in the model card", fontsize=9)
-    for row, column in zip(*counts.nonzero(), strict=True):
+    for row, column in np.argwhere(counts).tolist():
         colour = "white" if shares[row, column] > 0.5 else "black"
         axes.text(column, row, str(counts[row, column]), ha="center", va="center", color=colour, fontsize=size - 2)
     figure.savefig(path, dpi=110)

@@ -11,15 +11,6 @@ from .modeling_bert_hf import (
     BertHFModel,
 )
 
-__all__ = [
-    "BertHFConfig",
-    "BertHFForMaskedLM",
-    "BertHFForPreTraining",
-    "BertHFForSequenceClassification",
-    "BertHFForTokenClassification",
-    "BertHFModel",
-]
-
 transformers.AutoConfig.register(BertHFConfig.model_type, BertHFConfig, exist_ok=True)
 for _auto_class, _model_class in AUTO_CLASSES.items():
     getattr(transformers, _auto_class).register(BertHFConfig, globals()[_model_class], exist_ok=True)

@@ -1,4 +1,7 @@
-"""An output folder belongs to one run. `run.json` says what that run was given, what it chose, and if it finished."""
+"""An output folder belongs to one run. `run.json` says what that run was given, what it chose, and if it finished.
+
+Each step before the run's own model has a folder of its name within it. The run's choices list those steps.
+"""
 
 import json
 import logging
@@ -7,6 +10,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +20,13 @@ from bert_hf import model
 from bert_hf.errors import InputError
 from bert_hf.files.atomic import atomic_write, unfinished_writes
 from bert_hf.files.own_files import OwnFiles
-from bert_hf.runs import format_1
+from bert_hf.runs import migrations
 from bert_hf.runs.identity import differences
-from bert_hf.tasks.base import ADAPTED
 from bert_hf.training.checkpoints import SAVING_FAULTS, Checkpoints, named_like_checkpoints, stopping_if_unwritable
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 WEIGHTS, RESULTS, _RECORD = "model.safetensors", "all_results.json", "run.json"
 MODEL_FILES = [WEIGHTS, "config.json", "tokenizer.json", "tokenizer_config.json"]
 MODEL_FILES += [path.name for path in Path(model.__file__).parent.glob("[!_]*.py")]
@@ -36,8 +39,8 @@ class Start:
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     finished: bool = False
     choices: dict[str, Any] = field(default_factory=dict)
-    checkpoint: Path | None = None
-    adapted: Path | None = None  # what the --adapt_epochs stage has saved: a checkpoint, or its finished encoder
+    checkpoint: Path | None = None  # of the run's own model
+    earlier_model: Path | None = None  # that checkpoint, or else a model or a checkpoint of an earlier step
 
 
 class RunFolder:
@@ -47,6 +50,7 @@ class RunFolder:
         self.path, self.overwrite, self.reports = path, overwrite, reports
         self._lock = FileLock(path / ".lock", blocking=False)
         self.record: dict[str, Any] = {}
+        self.files_of = cache(lambda step: OwnFiles(path / step))
 
     def open(self) -> None:
         """Locks the folder, and refuses one that is evidently someone else's."""
@@ -59,10 +63,9 @@ class RunFolder:
             ) from None
         except OSError as error:
             raise InputError(f"Cannot use {self.path} ({error.strerror}). Choose another --output_dir.") from error
-        self.files, self.adapted_files = OwnFiles(self.path), OwnFiles(self.path / ADAPTED)
-        self.record = self._read_record()
+        self.files, self.record = self.files_of(""), self._read_record()
         if self.record.get("format_version") == 1:
-            format_1.find_files(self.record, self.files, self.adapted_files)
+            migrations.find_files_of_format_1(self.record, self.files, self.files_of("adapted"))
         if not self.record:
             self.files.refuse_to_replace([_RECORD, RESULTS, *MODEL_FILES])
             used = self.files.of_others(self.reports) + [path.name for path in named_like_checkpoints(self.path)]
@@ -91,13 +94,13 @@ class RunFolder:
         if not self.record:
             return Start()
         if self.record["format_version"] == 1:
-            self.record = format_1.migrated(self.record, self.path, inputs)
+            self.record = migrations.from_format_1(self.record, self.path, inputs)
+        if self.record["format_version"] == 2:
+            self.record = migrations.from_format_2(self.record, self.path)
         run_id, finished = self.record["id"], self.record["finished"]
-        checkpoints, adapted_checkpoints = Checkpoints(self.path, run_id), Checkpoints(self.path / ADAPTED, run_id)
-        has_adapted = self.adapted_files.is_ours(WEIGHTS)
         if changes := differences(self.record, inputs):
-            # A run that saved nothing has nothing to lose, so its command may be corrected and tried again.
-            saved = (self.path / WEIGHTS).exists() or checkpoints.all() or adapted_checkpoints.all() or has_adapted
+            # A run that saved no weights has nothing to lose, so its command may be corrected and tried again.
+            saved = (self.path / WEIGHTS).exists() or self.checkpoints("").all() or self._models_of_steps()
             if saved and not self.overwrite:
                 raise InputError(
                     f"{self.path} holds {'a finished' if finished else 'an unfinished'} run with other settings: "
@@ -109,9 +112,26 @@ class RunFolder:
             return Start()
         if finished and self._model_is_whole():
             return Start(run_id, finished=True)
-        checkpoint = checkpoints.latest()
-        adapted = self.adapted_files.folder if has_adapted else adapted_checkpoints.latest()
-        return Start(run_id, False, self.record["choices"], checkpoint, adapted) if checkpoint or adapted else Start()
+        checkpoint = self.checkpoints("").latest()
+        earlier_model = checkpoint or next(iter(self._models_of_steps()), None)
+        if not earlier_model and not any(self.files_of(step).hashes for step in self.steps):
+            return Start()
+        return Start(run_id, False, self.record["choices"], checkpoint, earlier_model)
+
+    @property
+    def steps(self) -> dict[str, dict[str, Any]]:
+        """Those that have begun, each with its settings."""
+        return self.record["choices"].setdefault("steps", {})
+
+    def checkpoints(self, step: str) -> Checkpoints:
+        return Checkpoints(self.path / step, self.steps.get(step, {}).get("run_id", self.record["id"]))
+
+    def _models_of_steps(self) -> list[Path]:
+        found = (
+            self.path / step if self.files_of(step).is_ours(WEIGHTS) else self.checkpoints(step).latest()
+            for step in self.steps
+        )
+        return list(filter(None, found))
 
     def _model_is_whole(self) -> bool:
         if WEIGHTS in self.files.hashes:
@@ -124,46 +144,59 @@ class RunFolder:
     def claim(self, start: Start, inputs: dict[str, Any], choices: dict[str, Any]) -> None:
         """Takes the folder. An earlier run's model stays until the new one is ready; its checkpoints go now."""
         self.files.refuse_to_replace([RESULTS, *MODEL_FILES])
-        if inputs.get("adapt_epochs"):
-            self.adapted_files.refuse_to_replace(MODEL_FILES)
         with stopping_if_unwritable():
-            for leftover in unfinished_writes(self.path) + unfinished_writes(self.path / ADAPTED):
-                shutil.rmtree(leftover)
+            steps = list(self.steps) if self.record else []
+            for step in ("", *steps):
+                for leftover in unfinished_writes(self.path / step):
+                    shutil.rmtree(leftover)
+                if self.files_of(step).hashes:
+                    self.files_of(step).save()
             if self.record and self.record["id"] != start.run_id:
-                self._remove_what_was_saved(self.record["id"])
-            for files in (self.files, self.adapted_files):
-                if files.hashes:
-                    files.save()
+                for checkpoint in self.checkpoints("").all():
+                    logger.info("Removing %s, which belongs to the run that is replaced.", checkpoint)
+                self._remove_checkpoints("")
+                self._remove_steps(steps)
         self.record = {"format_version": FORMAT_VERSION, "id": start.run_id, "finished": False}
         self.record |= {"inputs": inputs, "choices": choices}
-        self._write_record()
+        self.write_record()
 
-    def _remove_what_was_saved(self, run_id: str) -> None:
-        for folder in (self.path, self.path / ADAPTED):
-            checkpoints = Checkpoints(folder, run_id)
-            for checkpoint in checkpoints.all():
-                logger.info("Removing %s, which belongs to the run that is replaced.", checkpoint)
-                checkpoints.remove(checkpoint)
-        if self.adapted_files.hashes:
-            self.adapted_files.remove(self.adapted_files.hashes)
-            self.adapted_files.save()
-        if "adapt_epochs" in self.record["choices"]:
-            with suppress(OSError):  # unless it is empty
-                self.adapted_files.folder.rmdir()
+    def begin_step(self, step: str, result: str) -> bool:
+        """Whether the step is still to be done: an earlier attempt of this run has not stored the file `result`."""
+        if step in self.steps and self.files_of(step).is_ours(result):
+            return False
+        self.files_of(step).refuse_to_replace([result, *MODEL_FILES])
+        self.files_of(step).remove([result])  # another run's
+        self.steps.setdefault(step, {})
+        self.write_record()
+        return True
 
-    def finish_adapting(self, write_model: Callable[[Path], None]) -> None:
-        with stopping_if_unwritable(), self.adapted_files.writing(WEIGHTS, *SAVING_FAULTS) as staging:
-            write_model(staging)
-        checkpoints = Checkpoints(self.path / ADAPTED, self.record["id"])
-        for checkpoint in checkpoints.all():
-            checkpoints.remove(checkpoint)
+    def finish_step(self, step: str, result: str, write: Callable[[Path], None]) -> None:
+        with stopping_if_unwritable(), self.files_of(step).writing(result, *SAVING_FAULTS) as staging:
+            write(staging)
+        self._remove_checkpoints(step)
 
-    def finish(self, write_results: Callable[[Path], None]) -> None:
+    def _remove_checkpoints(self, step: str) -> None:
+        for checkpoint in self.checkpoints(step).all():
+            self.checkpoints(step).remove(checkpoint)
+
+    def _remove_steps(self, steps: Sequence[str]) -> None:
+        for step in steps:
+            self._remove_checkpoints(step)
+            files = self.files_of(step)
+            if "run_id" in self.steps[step]:  # in format 2 it was a run of its own
+                files.count_as_ours([_RECORD, ".lock"])
+            files.remove(files.hashes)
+            files.save()
+            with suppress(OSError):  # unless the user has files there
+                files.folder.rmdir()
+
+    def finish(self, write_results: Callable[[Path], None], kept_steps: Sequence[str]) -> None:
         with stopping_if_unwritable(), self.files.writing(WEIGHTS, *SAVING_FAULTS, replace_all=True) as staging:
             write_results(staging)
             self._rename_past_the_users_files(staging)
         self.record["finished"] = True
-        self._write_record()
+        self.write_record()
+        self._remove_steps([step for step in self.steps if step not in kept_steps])
 
     def _rename_past_the_users_files(self, staging: Path) -> None:
         """A README.md of the user's own must neither be lost nor cost them the run. Ours becomes README.bert-hf.md."""
@@ -175,6 +208,6 @@ class RunFolder:
                 logger.warning("%s is yours and stays. The run's own is %s.", self.path / file.name, name)
                 file.rename(staging / name)
 
-    def _write_record(self) -> None:
+    def write_record(self) -> None:
         with stopping_if_unwritable(), atomic_write(self.path / _RECORD) as unfinished:
             unfinished.write_text(json.dumps(self.record, indent=2))

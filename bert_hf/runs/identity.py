@@ -42,7 +42,7 @@ def given_settings(arguments: RunArguments, processes: int) -> dict[str, Any]:
     if metric := given.get("metric_for_best_model"):
         given["metric_for_best_model"] = metric.removeprefix("eval_")
     if size := training.get("per_device_train_batch_size"):
-        given["global batch"] = size * (training.get("gradient_accumulation_steps") or 1) * processes
+        given["global_batch"] = size * (training.get("gradient_accumulation_steps") or 1) * processes
     return given
 
 

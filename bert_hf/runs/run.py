@@ -1,35 +1,48 @@
-"""A run's surroundings: its processes, its output folder, its precision, and the Hub."""
+"""One run of a job: its processes, its output folder, its precision, its stored steps, and the Hub.
+
+A job opens a `Run`, reads its data, and asks `recognize` whether there is work left. If so it works through its steps,
+and ends with `finish`. In either case `conclude` comes last.
+"""
 
 import json
 import logging
 import os
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 
 from bert_hf.arguments import RunArguments
 from bert_hf.convert.loading import load_model, load_tokenizer
 from bert_hf.devices import fast_dtype, keeping_freed_memory
-from bert_hf.errors import InputError
-from bert_hf.files.hashes import weights_digest
+from bert_hf.errors import InputError, closing_logger
+from bert_hf.files.own_files import weights_digest
 from bert_hf.files.writing import refuse_overwriting_inputs
 from bert_hf.hub import push
-from bert_hf.hub.card import CARD
+from bert_hf.hub.card import CARD, CardText, Summary, write_card
+from bert_hf.inference.plots import plot_losses
+from bert_hf.inference.runner import Runner
 from bert_hf.model import BertHFModel
-from bert_hf.runs.folder import MODEL_FILES, RESULTS, RunFolder
+from bert_hf.recipes import with_recipe
+from bert_hf.runs.choices import Choices
+from bert_hf.runs.folder import MODEL_FILES, RESULTS, WEIGHTS, RunFolder
 from bert_hf.runs.identity import given_settings, own_settings, vocabulary_digest
 from bert_hf.runs.process_state import process_left_as_found
-from bert_hf.tasks.base import ADAPTED, Context
-from bert_hf.tasks.choices import Choices
 from bert_hf.training.arguments import check_options
 from bert_hf.training.processes import Processes
+from bert_hf.training.trainer import PackedTrainer
 
 logger = logging.getLogger(__name__)
 _REPORTS = [CARD, "trainer_state.json", "loss.png"]
+_ARRAYS = "arrays.npz"
+_KEPT_STEPS = ("adapted", "teacher")  # models of use in themselves. Other steps go when the run has finished
+NOTHING_HELD_OUT = "Nothing is held out, so nothing is validated. --validation_file gives data for that."
+Results = dict[str, Any]  # what all_results.json holds
 
 
 def _check_numbers(arguments: RunArguments) -> None:
@@ -45,15 +58,35 @@ def _check_numbers(arguments: RunArguments) -> None:
 
 
 class Run:
-    """Used as a context. `reports` names the files that the job writes besides those of every run."""
+    """Used as a context.
 
-    def __init__(self, arguments: RunArguments, reports: Sequence[str] = ()) -> None:
+    Args:
+        arguments: The command's flags.
+        callbacks: The user's, for the trainer of the run's own model.
+        summarize: Puts the results into words, for the screen and the card.
+        reports: The files that the job writes besides those of every run.
+        default_recipe: It comes in only once a resumed run has been recognised, since a new release may change it.
+    """
+
+    def __init__(
+        self,
+        arguments: RunArguments,
+        callbacks: list | None,
+        summarize: Callable[[Results], Summary],
+        reports: Sequence[str] = (),
+        default_recipe: str | None = None,
+    ) -> None:
+        self._late_recipe = default_recipe if arguments.recipe in (None, default_recipe) else None
+        arguments = with_recipe(replace(arguments, recipe=None) if self._late_recipe else arguments)
         if not arguments.output_dir:
             raise InputError("Say where the model should go, with --output_dir.")
         _check_numbers(arguments)
         check_options(arguments.training)
         self.arguments: Any = arguments
-        self.training = dict(arguments.training)
+        self.training = dict(arguments.training)  # the fields of TrainingArguments that the user set
+        self.callbacks, self._summarize = callbacks or [], summarize
+        self.seconds_spent = 0.0  # on work that counts against the time budget of the next model
+        self.settings: dict[str, Any] = {}  # of the latest training, for the card
         self.path = Path(arguments.output_dir).expanduser()
         self.folder = RunFolder(self.path, arguments.overwrite, [*_REPORTS, *reports])
         self._refuse_writing_over_inputs()
@@ -73,7 +106,8 @@ class Run:
         for flag, what in (("model_name_or_path", "model"), ("tokenizer_name", "tokenizer"), ("teacher", "teacher")):
             if name := getattr(self.arguments, flag, None):
                 source = Path(name).expanduser().resolve()
-                if source.is_dir() and {source, source.parent} & {self.path.resolve(), self.path.resolve() / ADAPTED}:
+                own_folders = {self.path.resolve() / step for step in ("", *_KEPT_STEPS)}
+                if source.is_dir() and {source, source.parent} & own_folders:
                     raise InputError(f"--output_dir holds the {what} to start from, {source}. Choose another one.")
         given = (files or () for flag, files in vars(self.arguments).items() if flag.endswith("_file"))
         outputs = [self.path / name for name in (*self.folder.reports, RESULTS, *MODEL_FILES)]
@@ -115,39 +149,38 @@ class Run:
             logger.info("%s already holds this run's finished model. --overwrite trains it again.", self.path)
             return False
         self._refuse_other_checkpoint(str(self.training.pop("resume_from_checkpoint", None)))
+        self._settle()
         return True
 
-    def settle(self, arguments: RunArguments) -> None:
-        """Makes the `context` for the task. A resumed run's own values take the place of those in `arguments`."""
-        choices = Choices(self.start.choices)
+    def _settle(self) -> None:
+        """A resumed run's own values take the place of the flags' and the recipe's."""
+        self.choices = choices = Choices(self.start.choices)
+        arguments = self.arguments
+        if self._late_recipe:
+            arguments = with_recipe(replace(arguments, recipe=self._late_recipe))
         names = {field.name for field in fields(arguments)} - {"model_size"}
         earlier = {name: value for name, value in choices.values.items() if name in names and value is not None}
         self.arguments = replace(arguments, **earlier)
         choices.values |= own_settings(self.arguments)
-        if smoothing := choices.values.get("label_smoothing_factor"):  # the one field of Trainer's that tasks read
+        if smoothing := choices.values.get("label_smoothing_factor"):  # the one field of Trainer's that losses read
             self.training["label_smoothing_factor"] = smoothing
-        seed = choices.keep("seed", self.training.get("seed", 42))
+        self.seed = choices.keep("seed", self.training.get("seed", 42))
         data_seed = choices.keep("data_seed", self.training.get("data_seed"))
-        dtype = self._precision(choices)
-        self.context = Context(
-            arguments=self.arguments,
-            training=self.training | {"seed": seed, "data_seed": data_seed},
-            processes=self.processes,
-            dtype=dtype,
-            seed=seed,
-            data_seed=seed if data_seed is None else data_seed,
-            choices=choices,
-            checkpoint=self.start.checkpoint,
-            adapted=self.start.adapted,
-        )
+        self.data_seed = self.seed if data_seed is None else data_seed
+        self.training |= {"seed": self.seed, "data_seed": data_seed}
+        self.dtype = self._precision()
+
+    def choose_for_device[T](self, name: str, value: T) -> T:
+        """A choice that depends on the device. The main process makes it for all."""
+        return self.choices.keep(name, self.processes.gather(value)[0])
 
     def _starting_point(self) -> dict[str, str]:
         model_name, found = self.arguments.model_name_or_path, {}
         if model_name:
-            found["starting weights"] = weights_digest(load_model(BertHFModel, model_name))
+            found["starting_weights"] = weights_digest(load_model(BertHFModel, model_name))
         if tokenizer_name := getattr(self.arguments, "tokenizer_name", None) or model_name:
             tokenizer = load_tokenizer(tokenizer_name, self.arguments.trust_remote_code)
-            found["starting vocabulary"] = vocabulary_digest(tokenizer.get_vocab())
+            found["starting_vocabulary"] = vocabulary_digest(tokenizer.get_vocab())
         return found
 
     def _refuse_other_checkpoint(self, asked: str) -> None:
@@ -158,7 +191,7 @@ class Run:
                 f"{asked}, pass it as --model_name_or_path in place of --resume_from_checkpoint."
             )
 
-    def _precision(self, choices: Choices) -> torch.dtype:
+    def _precision(self) -> torch.dtype:
         bf16, fp16 = self.training.pop("bf16", None), self.training.pop("fp16", None)
         launched = os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # settled here, and put back after the run
         if bf16 is None and fp16 is None:
@@ -172,7 +205,7 @@ class Run:
         if (fp16 if fast == torch.float16 else bf16) is False:
             return torch.float32
         # A resume keeps full precision if it began so; half precision takes the form that this device is fast at.
-        is_half = choices.keep("half_precision", self.processes.gather(fast != torch.float32)[0])
+        is_half = self.choose_for_device("half_precision", fast != torch.float32)
         return fast if is_half else torch.float32
 
     def claim(self) -> None:
@@ -181,14 +214,83 @@ class Run:
         def claim() -> None:
             if self._pushes:  # or the user's README.md would go up as the new model's card
                 self.folder.files.refuse_to_replace(_REPORTS)
-            self.folder.claim(self.start, self._inputs, self.context.choices.values)
+            self.folder.claim(self.start, self._inputs, self.choices.values)
 
         self.processes.on_main(claim)
         self._exits.enter_context(keeping_freed_memory(self.processes.device))
 
-    def conclude(self) -> dict[str, float]:
-        """Pushes the finished model if that was asked for, and returns its results."""
+    def step(self, name: str, make: Callable[[], dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+        """The arrays that an earlier attempt stored. If there are none, the main process makes and stores them."""
+
+        def stored_or_made() -> dict[str, np.ndarray]:
+            if self.folder.begin_step(name, _ARRAYS):
+                arrays: dict[str, Any] = make()
+                self.folder.finish_step(name, _ARRAYS, lambda folder: np.savez(folder / _ARRAYS, **arrays))
+            with np.load(self.path / name / _ARRAYS) as stored:
+                return dict(stored)
+
+        return self.processes.on_main(stored_or_made)
+
+    def model_step(self, name: str, train: Callable[[], PackedTrainer]) -> Path:
+        """The same for a model, which all processes train. Returns its folder. `train` gives `name` to `fit`."""
+        if self.processes.on_main(lambda: self.folder.begin_step(name, WEIGHTS)):
+            trainer = train()
+            self.processes.on_main(lambda: self.folder.finish_step(name, WEIGHTS, trainer.write_model))
+        return self.path / name
+
+    def timed[T](self, work: Callable[[], T]) -> T:
+        """Counts `work` as training time of the next model."""
+        started = time.monotonic()
+        result = work()
+        self.seconds_spent += self.processes.gather(time.monotonic() - started)[0]
+        return result
+
+    def runner(self, model: Any, shared: bool = True) -> Runner:
+        """For `predict_logits` and the like. Within a step's `make`, the work cannot be `shared` among processes."""
+        team, batch_size = self.processes if shared else None, self.training.get("per_device_eval_batch_size")
+        return Runner(model.to(self.processes.device), self.dtype, team, batch_size)
+
+    def finish(
+        self,
+        trainer: PackedTrainer,
+        scores: Results,
+        data_report: Results,
+        card: CardText,
+        write_reports: Callable[[Path], None] = lambda _: None,
+    ) -> None:
+        """Writes the model, its results, the job's reports and the card: all of them, or none."""
+
+        def write(folder: Path) -> None:
+            trainer.write_model(folder)
+            trainer.state.save_to_json(str(folder / "trainer_state.json"))
+            (folder / RESULTS).write_text(json.dumps(scores | data_report, indent=2))
+            plot_losses(trainer.state.log_history, folder / "loss.png")
+            write_reports(folder)
+            write_card(
+                folder,
+                card,
+                base_model=self.arguments.model_name_or_path,
+                recipe=self.arguments.recipe,
+                dataset_name=self.arguments.dataset_name,
+                data=data_report,
+                settings=self.settings,
+                metrics=scores,
+                summary=self._summarize(scores | data_report),
+            )
+
+        self.processes.on_main(lambda: self.folder.finish(write, _KEPT_STEPS))
+        logger.info("Saved the model in %s", self.path)
+
+    def conclude(self) -> Results:
+        """Pushes the finished model if that was asked for, says how it did, and returns its results."""
         if self._pushes:
             url = self.processes.on_main(lambda: push.push(self.path, self._repo, **self._push_options))
             logger.info("Pushed to %s", url)
-        return self.processes.on_main(lambda: json.loads((self.path / RESULTS).read_text()))
+        results = self.processes.on_main(lambda: json.loads((self.path / RESULTS).read_text()))
+        if self.processes.is_main:
+            summary = self._summarize(results)
+            for line in summary.lines:
+                closing_logger.info("%s", line)
+            for remark in summary.remarks:
+                closing_logger.warning("%s", remark)
+        return results

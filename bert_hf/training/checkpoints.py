@@ -11,10 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
+from safetensors.torch import load, save_file
+from torch import Tensor, nn
+from transformers import TrainerState, TrainingArguments
 
 from bert_hf.errors import RunStopped, WriteError
 from bert_hf.files.atomic import atomic_remove, atomic_write
-from bert_hf.files.hashes import file_hash
+from bert_hf.files.own_files import file_hash
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +25,7 @@ logger = logging.getLogger(__name__)
 SAVING_FAULTS = (RuntimeError, SafetensorError)
 _MANIFEST = "manifest.json"
 _NAME = re.compile(r"checkpoint-(\d+)(\.\d+)?")
+_FILE = "best_weights.safetensors"
 
 
 def step_of(checkpoint: Path) -> int:
@@ -114,3 +118,33 @@ def _manifest(checkpoint: Path) -> dict[str, Any]:
         if {"run", "name", "files"} <= set(manifest):
             return manifest
     return {}
+
+
+class BestWeights:
+    """Empty unless `load_best_model_at_end` is set."""
+
+    def __init__(self, args: TrainingArguments) -> None:
+        self.wanted = args.load_best_model_at_end
+        self.metric = f"eval_{(args.metric_for_best_model or 'loss').removeprefix('eval_')}"
+        self.sign = 1 if args.greater_is_better else -1
+        self.weights: dict[str, Tensor] = {}
+
+    def consider(self, model: nn.Module, state: TrainerState, metrics: dict[str, float]) -> None:
+        """Of equally good weights, the later ones are kept."""
+        if not self.wanted or self.metric not in metrics or not state.global_step:  # at step 0, nothing is learned yet
+            return
+        if state.best_metric is None or self.sign * metrics[self.metric] >= self.sign * state.best_metric:
+            state.best_metric, state.best_global_step = metrics[self.metric], state.global_step
+            self.weights = {name: values.to("cpu", copy=True) for name, values in model.state_dict().items()}
+
+    def save(self, checkpoint: Path) -> None:
+        if self.weights:
+            save_file(self.weights, checkpoint / _FILE)
+
+    def load(self, checkpoint: Path) -> None:
+        if self.wanted and (checkpoint / _FILE).exists():
+            self.weights = load((checkpoint / _FILE).read_bytes())
+
+    def restore(self, model: nn.Module) -> None:
+        if self.weights:
+            model.load_state_dict(self.weights)

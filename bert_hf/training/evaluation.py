@@ -6,10 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
-from bert_hf.data.batches import Batches
+from bert_hf.data.batches import Batches, layout_for
+from bert_hf.data.collators import PackingCollator
+from bert_hf.data.rows import TokenizedRows
 from bert_hf.inference.runner import Runner
-from bert_hf.training.objectives import Objective
+from bert_hf.training.objectives import Objective, TagLoss
 
 _SUM, _COUNT = "sum of ", "count of "
 
@@ -49,3 +52,13 @@ def evaluate(
         metrics = {"loss": sum(losses)} | metrics
     order = found["indices"].argsort(kind="stable") if "indices" in found else None
     return Evaluation(metrics, *(found[name][order] if name in found else None for name in ("predictions", "labels")))
+
+
+def predict_logits(runner: Runner, rows: TokenizedRows, tokenizer: PreTrainedTokenizerBase) -> np.ndarray:
+    """In the rows' order: a classifier's, [rows, labels], or a tagger's, [tokens that have a target, labels]."""
+    data = Batches(rows, PackingCollator(tokenizer), layout_for(runner.model))
+    if rows.targets is None:
+        return runner.by_sample(data, runner.model.classify_packed)
+    logits = evaluate(runner, data, TagLoss(), with_predictions=True).predictions
+    assert logits is not None
+    return logits

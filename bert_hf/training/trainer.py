@@ -32,16 +32,14 @@ from bert_hf.inference.runner import Runner
 from bert_hf.keywords import errors_naming
 from bert_hf.training import evaluation
 from bert_hf.training.arguments import FastPathOptions, check_arguments, compute_dtype, memory_advice
-from bert_hf.training.best import BestWeights
-from bert_hf.training.checkpoints import Checkpoints, is_intact, step_of
-from bert_hf.training.clock import STOP_SIGNALS, Clock, Progress
+from bert_hf.training.checkpoints import BestWeights, Checkpoints, is_intact, step_of
+from bert_hf.training.clock import STOP_SIGNALS, Clock, Progress, ProgressBar
 from bert_hf.training.fast.gradients import Gradients
 from bert_hf.training.fast.graphs import Replayer
 from bert_hf.training.fast.optimizer import FusedOptimizer
 from bert_hf.training.fit_to_model import check_model, objective_for, rows_for
 from bert_hf.training.objectives import Objective
 from bert_hf.training.processes import Processes
-from bert_hf.training.progress_bar import ProgressBar
 from bert_hf.training.trainer_hooks import HookedTrainer, check_hooks, use_one_gpu
 
 logger = logging.getLogger(__name__)
@@ -252,7 +250,8 @@ class PackedTrainer(HookedTrainer):
             raise RunStopped(f"Stopped and saved at step {self.state.global_step}. The run can resume from there.")
         self.best.restore(self.model)
         self._collect_losses()
-        return self._summary()
+        figures = self.training_figures
+        return TrainOutput(self.state.global_step, figures["train_loss"], figures)
 
     def _checkpoint_to_resume(self, asked: Any) -> Path | None:
         if not asked:
@@ -297,9 +296,10 @@ class PackedTrainer(HookedTrainer):
         self._first_step = self._logged_step = 0
         self._unlogged = np.zeros(len(objective.names))
 
-    def _summary(self) -> TrainOutput:
+    @property
+    def training_figures(self) -> dict[str, float]:
         progress, steps = self.clock.progress, self.state.global_step
-        figures = {
+        return {
             "train_loss": progress.loss_sum / max(1, steps),
             "train_steps": steps,
             "train_epochs": steps / self.sampler.steps,
@@ -307,7 +307,6 @@ class PackedTrainer(HookedTrainer):
             "train_runtime": progress.seconds,
             "train_tokens_per_second": progress.tokens_per_second,
         }
-        return TrainOutput(steps, figures["train_loss"], figures)
 
     @property
     def final_step(self) -> int:

@@ -11,13 +11,20 @@ from bert_hf.arguments import EvaluateArguments, PredictArguments
 from bert_hf.commands.evaluate import evaluate
 from bert_hf.commands.predict import predict
 from bert_hf.errors import InputError
-from tests.support import FILLER, answers, classify_tiny, pretrain_tiny, weights, write_rows
+from tests.support import BAD, FILLER, GOOD, answers, classify_tiny, pretrain_tiny, weights, write_rows
 
 LEARN = {"max_steps": 150, "learning_rate": 3e-3}
 
 
 def sentence(seed, *words):
     return " ".join([*random.Random(seed).choices(FILLER, k=4), *words])
+
+
+def on_new_reviews(folder):
+    """The saved model's accuracy. With few labels, a run's own `eval_*` is that of the probe."""
+    labels = ["bad", "good"] * 10
+    texts = [sentence(1000 + n, {"bad": BAD, "good": GOOD}[label][n // 2 % 2]) for n, label in enumerate(labels)]
+    return sum(row["prediction"] == label for row, label in zip(answers(folder, *texts), labels, strict=True)) / 20
 
 
 @pytest.fixture(scope="module")
@@ -28,8 +35,9 @@ def trained(tmp_path_factory, encoder, reviews):
 
 def test_it_learns_and_reports(trained, reviews):
     folder, results = trained
-    assert (results["eval_accuracy"], results["eval_f1"], results["eval_baseline_accuracy"]) == (1, 1, 0.5)
-    assert (results["train_samples"], results["eval_samples"], results["test_texts_also_in_train"]) == (108, 12, 120)
+    assert (results["test_accuracy"], results["test_f1"], results["test_baseline_accuracy"]) == (1, 1, 0.5)
+    assert (results["train_samples"], results["eval_samples"], results["test_texts_also_in_train"]) == (120, 120, 120)
+    assert on_new_reviews(folder) == 1
     assert (folder / "confusion_matrix.png").stat().st_size
     scored = evaluate(EvaluateArguments(model_name_or_path=str(folder), test_file=[reviews], use_cpu=True))
     assert scored["test_loss"] == pytest.approx(results["test_loss"], rel=1e-3)
@@ -127,10 +135,10 @@ def test_several_labels_a_text(tmp_path, encoder):
 
 
 def test_regression_answers_on_the_targets_own_scale(tmp_path, encoder):
-    rows = [{"text": sentence(n, "splendid" if n % 2 else "dreadful"), "label": 5e5 + n % 2 * 1e5} for n in range(120)]
-    file = write_rows(tmp_path / "rows.jsonl", rows)
-    results = classify_tiny(encoder, file, tmp_path / "out", problem_type="regression", **LEARN)
-    assert results["eval_pearson"] > 0.95 and results["eval_rmse"] < 0.4 * results["eval_baseline_rmse"]
+    rows = [{"text": sentence(n, "splendid" if n % 2 else "dreadful"), "label": 5e5 + n % 2 * 1e5} for n in range(150)]
+    file, test = write_rows(tmp_path / "rows.jsonl", rows[:120]), write_rows(tmp_path / "test.jsonl", rows[120:])
+    results = classify_tiny(encoder, file, tmp_path / "out", problem_type="regression", test_file=[str(test)], **LEARN)
+    assert results["test_pearson"] > 0.95 and results["test_rmse"] < 0.4 * results["test_baseline_rmse"]
     assert answers(tmp_path / "out", rows[1]["text"])[0]["prediction"] == pytest.approx(6e5, abs=2e4)
 
 
@@ -165,7 +173,8 @@ def test_any_other_encoder_trains_under_the_same_head(tmp_path, encoder, reviews
     torch.manual_seed(0)
     transformers.ElectraModel(config).save_pretrained(tmp_path / "electra")
     transformers.AutoTokenizer.from_pretrained(encoder).save_pretrained(tmp_path / "electra")
-    assert classify_tiny(tmp_path / "electra", reviews, tmp_path / "out", bf16=True, **LEARN)["eval_accuracy"] > 0.9
+    classify_tiny(tmp_path / "electra", reviews, tmp_path / "out", bf16=True, **LEARN)
+    assert on_new_reviews(tmp_path / "out") > 0.9
     long = "the film " * 99 + "splendid"
     [theirs] = transformers.pipeline("text-classification", str(tmp_path / "out"), device="cpu")(long)
     assert theirs["score"] == pytest.approx(answers(tmp_path / "out", long)[0]["score"], abs=1e-5)

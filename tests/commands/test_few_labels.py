@@ -1,20 +1,24 @@
-"""The head that starts trained, the trial, calibration, and the baseline that every run is held against."""
+"""The head that starts trained, the probe's scores, calibration, and the baseline that every run is held against."""
 
 import numpy as np
 import pytest
 import torch
 from scipy.special import expit, softmax
 from sklearn.linear_model import LogisticRegression
-from transformers import AutoConfig, pipeline
+from sklearn.model_selection import PredefinedSplit, cross_val_predict
+from transformers import AutoConfig, TrainerCallback, pipeline
 
 import bert_hf
+from bert_hf.commands import classify as job
 from bert_hf.errors import InputError, RunStopped
-from bert_hf.inference.baseline import WordCountModel
-from bert_hf.inference.calibration import Calibration, calibration_error, coverage_table
-from bert_hf.tasks.classification.head import _layer_factors, fit_head
+from bert_hf.tasks.classification.baseline import WordCountModel
+from bert_hf.tasks.classification.calibration import Calibration
+from bert_hf.tasks.classification.metrics import calibration_error
+from bert_hf.tasks.classification.probe import _layer_factors, probe_features
+from bert_hf.tasks.classification.reports import coverage_table
 from bert_hf.training.objectives import LabelLoss
 from tests.commands.test_classify import sentence
-from tests.support import assert_same_weights, classify_tiny, finish, read_csv, start, tiny_model, write_rows
+from tests.support import FILLER, assert_same_weights, classify_tiny, finish, read_csv, start, tiny_model, write_rows
 
 SINGLE, MULTI = "single_label_classification", "multi_label_classification"
 DEFAULTS = {"max_steps": None, "per_device_train_batch_size": None}
@@ -27,10 +31,14 @@ def test_the_fitted_head_is_a_logistic_regression_whatever_its_share(share):
     features = (rng.normal(size=(300, 96)) + rng.normal(size=(4, 96))[labels] / 4 + 5).astype(np.float32)
     features[:, 7] = 2  # MiniLM has such features
     model = tiny_model(bert_hf.BertHFForSequenceClassification, num_labels=4, pooling="last4_mean", problem_type=SINGLE)
-    fit_head(model, features, labels, LabelLoss(), share)
+    folds = np.arange(300) % 5
+    found = probe_features(model, features, labels, folds, LabelLoss(), share)
     scaled = (features - features.mean(0)) * _layer_factors(torch.from_numpy(features), 3).numpy()
-    expected = softmax(share * LogisticRegression(C=30, tol=1e-6).fit(scaled, labels).decision_function(scaled), axis=1)
-    np.testing.assert_allclose(model.classifier(torch.from_numpy(features)).softmax(1).detach(), expected, atol=0.01)
+    regression = LogisticRegression(alpha=1 / 30, tol=1e-6)
+    expected = softmax(share * regression.fit(scaled, labels).decision_function(scaled), axis=1)
+    np.testing.assert_allclose(softmax(features @ found["weight"].T + found["bias"], axis=1), expected, atol=0.01)
+    unseen = cross_val_predict(regression, scaled, labels, cv=PredefinedSplit(folds), method="predict_proba")
+    np.testing.assert_allclose(softmax(found["logits"], axis=1), unseen, atol=0.02)
 
 
 @pytest.mark.parametrize("problem", [SINGLE, MULTI, "regression"])
@@ -53,24 +61,53 @@ def test_the_head_answers_before_any_step(tmp_path, encoder, problem):
         assert fitted[metric] > 0.9 > random[metric]
 
 
-def test_with_few_labels_a_trial_is_scored_and_the_model_learns_from_every_row(tmp_path, encoder, reviews, at_batch):
+def test_with_few_labels_the_probe_is_scored_and_the_model_learns_from_every_row(tmp_path, encoder, reviews, at_batch):
     seen = at_batch(0)
-    results = classify_tiny(encoder, reviews, tmp_path / "whole", **DEFAULTS, num_train_epochs=2)
-    assert [results[f"{name}_samples"] for name in ("train", "trial", "eval")] == [120, 108, 12]
-    assert sum(len(batch["labels"]) for batch in seen) == 2 * 108 + 2 * 120
-    assert not list((tmp_path / "whole").glob(".partial*"))
-    for batch in (3, 20):  # in the trial, and after it
-        at_batch(batch)
-        with pytest.raises(RunStopped):
-            classify_tiny(encoder, reviews, tmp_path / str(batch), **DEFAULTS, num_train_epochs=2)
-        assert bool(list((tmp_path / str(batch)).glob("checkpoint-*"))) == (batch == 20)
-        resumed = classify_tiny(encoder, reviews, tmp_path / str(batch), **DEFAULTS, num_train_epochs=2)
-        assert resumed["eval_loss"] == results["eval_loss"]
-        assert_same_weights(tmp_path / str(batch), tmp_path / "whole")
-    own_share = classify_tiny(
-        encoder, reviews, tmp_path, **DEFAULTS, num_train_epochs=1, validation_split_percentage=10
-    )
-    assert own_share["train_samples"] == 108 and "trial_samples" not in own_share
+    results = classify_tiny(encoder, reviews, tmp_path / "all", **DEFAULTS, num_train_epochs=2)
+    assert (results["train_samples"], results["eval_samples"], results["eval_model"]) == (120, 120, "probe")
+    assert sum(len(batch["labels"]) for batch in seen) == 2 * 120
+    assert [path for path in (tmp_path / "all").iterdir() if path.is_dir()] == []
+    own_share = classify_tiny(encoder, reviews, tmp_path / "share", validation_split_percentage=10)
+    assert [own_share[f"{name}_samples"] for name in ("train", "probe", "eval")] == [108, 108, 12]
+    assert own_share["eval_model"] == "saved model"
+
+
+@pytest.mark.parametrize("flags", [{"per_device_eval_batch_size": 4}, {"callbacks": [TrainerCallback()]}])
+def test_a_flag_that_asks_for_no_validation_holds_no_row_out(tmp_path, encoder, reviews, flags):
+    model = bert_hf.classify(reviews, model_name_or_path=encoder, output_dir=tmp_path, max_steps=2, **flags)
+    assert model.metrics["train_samples"] == 120
+
+
+def test_a_resume_does_not_repeat_the_probe(tmp_path, encoder, reviews, at_batch, monkeypatch):
+    results = classify_tiny(encoder, reviews, tmp_path / "whole", max_steps=8)
+    at_batch(3)
+    with pytest.raises(RunStopped):
+        classify_tiny(encoder, reviews, tmp_path / "stopped", max_steps=8)
+    monkeypatch.setattr(job, "fit_probe", lambda *_: pytest.fail("the probe was fitted again"))
+    assert classify_tiny(encoder, reviews, tmp_path / "stopped", max_steps=8)["eval_loss"] == results["eval_loss"]
+    assert_same_weights(tmp_path / "stopped", tmp_path / "whole")
+
+
+@pytest.mark.parametrize("copies", [1, 3])
+def test_labels_that_are_noise_score_as_noise_however_well_they_are_learned(tmp_path, encoder, copies):
+    rng = np.random.default_rng(0)
+    rows = [{"text": " ".join(rng.choice(FILLER, 6)), "label": n % 2} for n in range(60)] * copies
+    results = classify_tiny(encoder, write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "out")
+    assert results["eval_accuracy"] < 0.65 and results["eval_tfidf_accuracy"] < 0.65 and results["learned_nothing"]
+
+
+def test_ten_rows_are_too_few_to_tell(tmp_path, encoder, caplog):
+    rows = [{"text": f"{FILLER[n]} {FILLER[n + 1]}", "label": n % 2} for n in range(10)]
+    results = classify_tiny(encoder, write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "out")
+    assert "learned_nothing" not in results and "10 rows are too few to tell" in caplog.text
+
+
+def test_rows_that_choose_the_epoch_are_not_scored(tmp_path, encoder, reviews, monkeypatch):
+    rows, validation = {}, job.scoring.validation
+    monkeypatch.setattr(job.scoring, "validation", lambda *given: rows.update(given[1]) or validation(*given))
+    results = classify_tiny(encoder, reviews, tmp_path, load_best_model_at_end=True, validation_split_percentage=20)
+    assert (results["selection_samples"], results["eval_samples"]) == (12, 12)
+    assert len({number for split in rows.values() for number in split.numbers}) == 120
 
 
 @pytest.mark.parametrize("overconfidence", [0.3, 4.0])
@@ -84,7 +121,8 @@ def test_calibration_finds_the_true_probabilities(overconfidence):
         softmax(logits, axis=1).max(1) for logits in (overconfidence * truth, fitted.logits(overconfidence * truth))
     )
     right = truth.argmax(1) == labels
-    assert calibration_error(after, right) < 0.03 and calibration_error(before, right) > 0.15
+    assert calibration_error(after, right)["calibration_error"] < 0.03
+    assert calibration_error(before, right)["calibration_error"] > 0.15
 
     flags = (rng.random(truth.shape) < expit(truth - 3)).astype(np.float32)
     fitted = Calibration.fit(overconfidence * truth, flags)
@@ -169,8 +207,12 @@ def test_losing_to_the_baseline_is_said_last_and_in_the_card(tmp_path, encoder):
     rows = [{"text": text(n), "label": n % 2} for n in range(600)]
     flags = ["--model_name_or_path", encoder, "--train_file", write_rows(tmp_path / "rows.jsonl", rows)]
     output = finish(start("-m", "bert_hf", "classify", *flags, "--output_dir", tmp_path / "out", "--max_seq_length", 8))
-    *_, heading, ours, theirs, constant, _, remark = output.splitlines()
+    *_, heading, ours, theirs, constant, _, _, remark = output.splitlines()
     assert heading.split() == ["On", "60", "held-out", "rows", "accuracy", "macro", "F1"]
-    assert theirs.split()[-2:] == ["100.0%"] * 2 and constant.split()[-2] == "50.0%" and "this model" in ours
-    assert remark.startswith("TF-IDF with a linear model does better here (macro F1 1.000 against 0.")
+    assert (
+        theirs.split()[-4:] == ["100.0%", "(94.0-100.0)"] * 2
+        and constant.split()[-4] == "50.0%"
+        and "this model" in ours
+    )
+    assert remark.startswith("TF-IDF with a linear model does better here than this model (macro F1 1.000 against 0.")
     assert f"**{remark}**" in (tmp_path / "out" / "README.md").read_text()

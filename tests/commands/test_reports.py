@@ -10,8 +10,9 @@ from bert_hf.arguments import EvaluateArguments, PredictArguments
 from bert_hf.commands.evaluate import evaluate
 from bert_hf.commands.predict import predict
 from bert_hf.errors import InputError
-from bert_hf.inference import metrics, plots
-from bert_hf.inference.decisions import decide
+from bert_hf.inference import plots
+from bert_hf.tasks.classification import metrics
+from bert_hf.tasks.classification.decisions import decide
 from tests.commands.test_classify import LEARN, sentence
 from tests.support import CASES, answers, classify_tiny, finish, pretrain_tiny, read_csv, start, weights, write_rows
 

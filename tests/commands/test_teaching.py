@@ -1,6 +1,5 @@
 """Self-training on unlabelled texts, and distilling a teacher."""
 
-import json
 import random
 
 import numpy as np
@@ -8,7 +7,7 @@ import pytest
 
 import bert_hf
 from bert_hf.errors import InputError, RunStopped
-from bert_hf.tasks.classification.guesses import mixing_shares, with_neighbours
+from bert_hf.tasks.classification.pseudo_labels import mixing_shares, with_neighbours
 from tests.support import BAD, FILLER, GOOD, assert_same_weights, classify_tiny, write_rows
 
 DEFAULTS = {"max_steps": None, "per_device_train_batch_size": None}
@@ -39,18 +38,22 @@ def test_self_training_learns_what_only_the_unlabelled_texts_show(tmp_path, enco
     results = self_train(encoder, files, tmp_path)
     assert results["test_accuracy"] > max(0.9, results["test_teacher_accuracy"] + 0.1)
     assert [results[f"unlabelled_{name}"] for name in ("samples", "copies")] == [600, 3]
-    of_the_teacher = json.loads((tmp_path / "teacher" / "all_results.json").read_text())
-    assert of_the_teacher["train_samples"] == results["trial_samples"] == 90  # it never saw the held-out rows
+    assert results["train_samples"] == 100 and "eval_teacher_accuracy" not in results  # it learned from those rows
+    assert [path.name for path in tmp_path.iterdir() if path.is_dir()] == ["teacher"]
+    classify_tiny(encoder, files[0], tmp_path, overwrite=True)
+    assert not (tmp_path / "teacher").exists()
 
 
-@pytest.mark.parametrize("batch", [3, 20, 70])  # in the teacher's run, in the trial, and in the student's
+@pytest.mark.parametrize("batch", [3, 20, 70])  # in the teacher's training, in the first student's, and in the last
 def test_self_training_resumes(tmp_path, encoder, files, at_batch, batch):
+    whole = at_batch(0)
     self_train(encoder, files, tmp_path / "whole", num_train_epochs=1)
-    at_batch(batch)
+    batches, seen = len(whole), at_batch(batch)
     with pytest.raises(RunStopped):
         self_train(encoder, files, tmp_path / "stopped", num_train_epochs=1)
     assert bool(list((tmp_path / "stopped").glob("checkpoint-*"))) == (batch == 70)
     self_train(encoder, files, tmp_path / "stopped", num_train_epochs=1)
+    assert len(seen) == batches  # none was trained on twice
     assert_same_weights(tmp_path / "stopped", tmp_path / "whole")
 
 
@@ -88,7 +91,7 @@ def test_every_kind_of_classifier_self_trains_from_python(tmp_path, encoder, pro
     assert model.metrics["eval_pearson" if problem == "regression" else "eval_accuracy"] > 0.9
 
 
-def test_neighbours_mend_stray_guesses_and_spare_a_small_class():
+def test_neighbours_mend_stray_pseudo_labels_and_spare_a_small_class():
     rng = np.random.default_rng(0)
     labels = np.repeat([0, 1, 2], [300, 300, 15])
     features = (5 * np.eye(3, 16)[labels] + rng.normal(size=(len(labels), 16))).astype(np.float32)

@@ -6,11 +6,11 @@ import pandas as pd
 import pytest
 
 from bert_hf.arguments import ClassifyArguments, FileArguments, PredictArguments
-from bert_hf.data.labels import MULTI_LABEL, Labels
 from bert_hf.errors import InputError
 from bert_hf.files.reading import read_corpus, read_examples
 from bert_hf.files.writing import write_table
 from bert_hf.recipes import with_recipe
+from bert_hf.tasks.classification.labels import MULTI_LABEL, Labels
 from tests.data.reading_support import column, labelled
 
 ROWS = {"review": ["it was fine", "it was dull", "so so"], "sentiment": [1, 0, 1]}

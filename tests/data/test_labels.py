@@ -5,9 +5,9 @@ import datasets
 import numpy as np
 import pytest
 
-from bert_hf.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, Labels, are_withheld
 from bert_hf.errors import InputError
 from bert_hf.files.reading import Source, read_examples
+from bert_hf.tasks.classification.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, Labels, are_withheld
 from tests.data.reading_support import CASES, source_of
 
 

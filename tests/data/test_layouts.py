@@ -2,9 +2,9 @@
 
 import pytest
 
-from bert_hf.data.labels import MULTI_LABEL, SINGLE_LABEL, Labels
 from bert_hf.errors import InputError
 from bert_hf.files.reading import has_label_column, open_table, read_corpus, read_examples
+from bert_hf.tasks.classification.labels import MULTI_LABEL, SINGLE_LABEL, Labels
 from tests.data import reading_support
 from tests.data.reading_support import CASES, column, documents, labelled, source_of
 

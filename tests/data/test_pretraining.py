@@ -8,8 +8,8 @@ import pytest
 from bert_hf.arguments import PretrainArguments
 from bert_hf.data.ragged import IGNORED
 from bert_hf.errors import InputError
-from bert_hf.tasks.choices import Choices
-from bert_hf.tasks.pretraining.data import PretrainingData, Texts
+from bert_hf.runs.choices import Choices
+from bert_hf.tasks.pretraining.data import Corpora, PretrainingData
 from bert_hf.tasks.pretraining.start import choose_tokenizer
 from tests.support import CASES, finish, start
 
@@ -18,7 +18,7 @@ def prepare(path, length=32, seed=0, **flags):
     usual = {"tokenizer_type": "wordpiece", "validation_split_percentage": 0}
     usual["vocab_size"] = 70 if flags.get("tokenizer_type", "wordpiece") == "wordpiece" else 290
     arguments = PretrainArguments(train_file=[str(path)], **usual | flags)
-    texts = Texts(arguments)
+    texts = Corpora(arguments)
     texts.split(arguments.validation_split_percentage, 0, Choices())
     tokenizer = choose_tokenizer(arguments, texts, "tiny", 0)
     return tokenizer, PretrainingData(arguments, texts, tokenizer, length, seed)
@@ -157,7 +157,7 @@ def test_the_tokenizer_never_sees_held_out_text(tmp_path):
 
 
 def test_a_large_corpus_is_sampled_for_the_tokenizer(tmp_path, monkeypatch):
-    monkeypatch.setattr("bert_hf.data.tokenizer_training.SAMPLE_BYTES", 10)
+    monkeypatch.setattr("bert_hf.tasks.pretraining.tokenizer_training.SAMPLE_BYTES", 10)
     letters = "абвгдежзиклмнопрстуф"
     vocabulary = prepare(write(tmp_path, "\n".join(letters)), tokenizer_type="lossless")[0].get_vocab()
     assert sum(letter in vocabulary for letter in letters) == 5

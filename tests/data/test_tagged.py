@@ -13,12 +13,13 @@ from seqeval.metrics import classification_report
 from bert_hf.arguments import InspectArguments
 from bert_hf.commands.inspect import inspect
 from bert_hf.data.ragged import IGNORED
-from bert_hf.data.tags import Tags, as_bio, entities, written_tags
-from bert_hf.data.words import WordTokenizer, as_text, find_words
 from bert_hf.errors import InputError
 from bert_hf.files.reading import InMemory, Source, read_tagged
 from bert_hf.tasks.tagging.sentences import Sentences, word_answers
+from bert_hf.tasks.tagging.tags import Tags, as_bio, entities, written_tags
+from bert_hf.tasks.tagging.words import WordTokenizer, as_text, find_words
 from tests.hub.models import tokenizer
+from tests.support import read_csv
 
 WORDS = [["#", "Ada", "Obi", "'s", "#café"], ['"', "Kano", "1"]]
 TAGS = [["O", "B-PER", "I-PER", "O", "O"], ["O", "B-LOC", "O"]]
@@ -114,10 +115,12 @@ def test_scores_are_seqevals(tmp_path, roles):
     true = [rng.choices(names, k=rng.randint(1, 9)) for _ in range(300)]
     given = [[rng.choice([tag, tag, tag, rng.choice(names)]) for tag in tags] for tags in true]
     texts = read(tmp_path, "a.conll", "\n\n".join("\n".join(f"w {tag}" for tag in tags) for tags in true))
-    ours = Sentences(texts, np.arange(300), true, Tags(names)).by_type(given)
-    theirs = classification_report(true, given, output_dict=True)
-    for kind in ("A", "b-c", None):
-        assert list(ours[kind].values()) == pytest.approx(list(theirs[kind or "micro avg"].values()))
+    sentences, columns = Sentences(texts, np.arange(300), true, Tags(names)), ["precision", "recall", "f1", "support"]
+    theirs = {kind: list(row.values()) for kind, row in classification_report(true, given, output_dict=True).items()}
+    assert [sentences.score(given)[name] for name in columns[:3]] == pytest.approx(theirs["micro avg"][:3])
+    sentences.explain(given, tmp_path)
+    ours = {row["label"]: [float(row[name]) for name in columns] for row in read_csv(tmp_path / "per_class.csv")}
+    assert ours == {kind: pytest.approx(theirs[kind], abs=1e-4) for kind in ("A", "b-c")}
     assert all(entities(as_bio(tags)) == entities(tags) for tags in true)
 
 
@@ -127,7 +130,7 @@ def test_each_token_is_answered_once_and_each_word_gets_its_tag_back(length):
     texts = [rng.choices(["a", "film", "perché", ",", "it's", "7"], k=rng.randint(1, 60)) for _ in range(40)]
     true = [as_bio(rng.choices(tags.names, k=len(words))) for words in texts]
     words = WordTokenizer(tokenizer(), length)(*zip(*map(as_text, texts), strict=True))
-    windows = words.with_tags(tags.numbers(true), tags.within_a_word())
+    windows = words.with_targets(words.tags_of_tokens(tags.numbers(true), tags.within_a_word()))
     samples = windows.take(np.arange(len(windows)))
     expected = [token for text in texts for token in tokenizer().encode(" ".join(text), add_special_tokens=False)]
     assert windows.longest <= length and samples.input_ids[samples.targets != IGNORED].tolist() == expected

@@ -7,10 +7,10 @@ import openpyxl
 import pyarrow.parquet as pq
 import pytest
 
-from bert_hf.data.labels import Labels
 from bert_hf.errors import InputError
 from bert_hf.files.reading import Source, open_table, read_examples
 from bert_hf.files.writing import refuse_overwriting_inputs, write_table
+from bert_hf.tasks.classification.labels import Labels
 from tests.data.reading_support import CASES, column, run_with_a_full_disk, source_of
 
 NAMES = [

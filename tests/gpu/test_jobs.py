@@ -10,6 +10,7 @@ import bert_hf
 from bert_hf.arguments import PredictArguments
 from bert_hf.commands.predict import predict
 from bert_hf.errors import RunStopped
+from tests.commands.test_classify import on_new_reviews
 from tests.support import (
     BAD,
     FILLER,
@@ -144,7 +145,8 @@ def test_half_precision_follows_full_precision(tmp_path, corpus, options):
 @pytest.mark.parametrize("pooling", ["last4", "mean"])
 def test_a_classifier_learns_and_predicts_as_on_the_cpu(tmp_path, encoder, reviews, pooling):
     options = ON_GPU | {"max_steps": 150, "learning_rate": 3e-3, "bf16": None, "pooling": pooling, "adapt_epochs": 1}
-    assert classify_tiny(encoder, reviews, tmp_path, **options)["eval_accuracy"] == 1
+    classify_tiny(encoder, reviews, tmp_path, **options)
+    assert on_new_reviews(tmp_path) == 1
     texts = {"model_name_or_path": str(tmp_path), "text": ["a splendid film", "the story " * 3000 + "dreadful"]}
     on_gpu, on_cpu = (predict(PredictArguments(**texts, use_cpu=cpu)) for cpu in (False, True))
     assert [row["score"] for row in on_gpu] == pytest.approx([row["score"] for row in on_cpu], abs=1e-4)

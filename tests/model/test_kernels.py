@@ -86,7 +86,7 @@ def test_flash_attention_runs_only_while_it_is_lent(monkeypatch):
         parts = (part.transpose(0, 1) for part in (query, key, value))
         return [functional.scaled_dot_product_attention(*parts, (sample[:, None] == sample) & near).transpose(0, 1)]
 
-    monkeypatch.setattr("bert_hf.model.attention._has_flash_attention", lambda *_: True)
+    monkeypatch.setattr("bert_hf.model.attention._suits_flash_attention", lambda *_: True)
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", stand_in)
     model = tiny_model(BertHFModel, "windowed")
     batch = to_device(Packer(0, 300)(random_samples([300, 20])), torch.device("cpu"))

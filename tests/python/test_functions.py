@@ -1,13 +1,15 @@
 """`bert_hf.pretrain`, `classify` and `load`: data in, model out."""
 
+import inspect
 import logging
 import re
+from dataclasses import fields
 from pathlib import Path
 
 import datasets
 import pandas as pd
 import pytest
-from transformers import EarlyStoppingCallback
+from transformers import EarlyStoppingCallback, TrainingArguments
 
 import bert_hf
 from bert_hf.keywords import with_keywords
@@ -65,7 +67,7 @@ def test_the_model_predicts_any_form_of_texts_in_order(model, frame, reviews):
 
 
 def test_the_model_evaluates_and_loads_again(model, frame, tmp_path):
-    assert model.metrics["eval_accuracy"] == 1 and not model.model.training
+    assert model.metrics["eval_accuracy_low"] > 0.9 and not model.model.training
     flipped = frame.assign(label=["good", *frame.label[1:]])
     assert model.evaluate(flipped, output_dir=tmp_path)["test_accuracy"] == 119 / 120
     assert pd.read_csv(tmp_path / "mistakes.csv").row.tolist() == [1]
@@ -94,6 +96,24 @@ def test_an_encoder_comes_from_texts_fills_masks_and_is_scored(tmp_path, corpus)
     encoder = bert_hf.pretrain(texts, output_dir=tmp_path, **options)
     assert encoder.metrics["lines"] == len(texts) and encoder.predict("the [MASK] was")["prediction"] in " ".join(texts)
     assert encoder.evaluate(texts[:50])["test_mlm_loss"] == pytest.approx(encoder.metrics["eval_mlm_loss"], rel=1e-5)
+
+
+@pytest.mark.parametrize("job", ["pretrain", "classify", "tag"])
+def test_each_named_keyword_is_a_flag_and_is_described(job):
+    function, kind = getattr(bert_hf, job), getattr(bert_hf.arguments, f"{job.title()}Arguments")
+    named = inspect.signature(function).parameters.keys() - {"data", "callbacks", "flags"}
+    own = named & {field.name for field in fields(kind)}
+    assert named - own <= {field.name for field in fields(TrainingArguments)} and len(own) > 5
+    assert all(f"    {name}: " in function.__doc__ for name in own) and ">>> " in function.__doc__
+
+
+def test_a_model_shows_its_labels_and_whose_score_it_has(model, encoder):
+    assert re.fullmatch(
+        r"TrainedModel\(BertHFForSequenceClassification, 2x32, 2 labels \['bad', 'good'\], "
+        r"eval_f1 [\d.]+% \([\d.]+-[\d.]+\) for its frozen encoder\)",
+        repr(model),
+    )
+    assert "eval_mlm_accuracy" in repr(bert_hf.load(encoder))
 
 
 def test_callbacks_reach_the_trainer(tmp_path, encoder, frame):
@@ -127,7 +147,7 @@ def test_flags_become_keywords_and_other_dashes_stay():
 
 
 def test_a_notebook_gets_the_runs_choices_and_one_bar(tmp_path, encoder, frame, monkeypatch, capsys):
-    for module in ("training.progress_bar", "runs.process_state"):
+    for module in ("training.clock", "runs.process_state"):
         monkeypatch.setattr(f"bert_hf.{module}.is_in_notebook", lambda: True)
     monkeypatch.setattr(logging.getLogger("bert_hf"), "propagate", False)  # as if nobody had set up logging
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")

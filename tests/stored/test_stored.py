@@ -65,6 +65,12 @@ def test_a_killed_run_resumes_to_where_it_would_have_ended(expected, capsys, nam
     if "eval_classes_absent" in results:  # format 1 left a class with no held-out row out of F1
         wanted["eval_f1_of_present"] = wanted.pop("eval_f1")
         del wanted["eval_baseline_f1"]
+    if wanted.pop("trial_samples", None):  # its scores were a trial's on a tenth of the rows, and are now the probe's
+        wanted = {key: value for key, value in wanted.items() if not key.startswith(("eval_", "tfidf_"))}
+    elif wanted.pop("eval_calibration_error", None):  # these two were of the rows that had set the calibration
+        del wanted["eval_loss"]
+    if name == "killed_teacher":  # the pseudo-labels were still to be made, and are now mixed by cross-validation
+        assert results["train_loss"] < 1.25 * wanted.pop("train_loss")
     assert {key: results[key] for key in wanted} == pytest.approx(wanted, rel=2e-3)
     # The log holds speeds, which a run that had started again would not repeat.
     logged = json.loads(Path(name, "trainer_state.json").read_text())["log_history"]

@@ -19,6 +19,7 @@ from bert_hf.commands.export import export
 from bert_hf.commands.predict import predict
 from bert_hf.errors import InputError, RunStopped, WriteError
 from bert_hf.model import kernels
+from bert_hf.tasks.fine_tuning import tuning_settings
 from tests.support import TINY, assert_same_weights, classify_tiny, pretrain_tiny
 
 
@@ -117,15 +118,17 @@ def test_a_resume_derives_nothing_again(tmp_path, corpus, encoder, reviews, at_b
             job(tmp_path / name)
     at_batch(0)
     # As a later release might have them.
-    for name, value in {"pretraining_batch": 3, "pretraining_rate": 1.0, "fine_tuning_rate": 1.0}.items():
-        monkeypatch.setattr(f"bert_hf.tasks.defaults.{name}", lambda *_, value=value: value)
-    monkeypatch.setattr("bert_hf.tasks.defaults.fine_tuning_epochs", lambda *_: 1)
+    for name, value in {"pretraining_batch": 3, "pretraining_rate": 1.0}.items():
+        monkeypatch.setattr(f"bert_hf.tasks.pretraining.defaults.{name}", lambda *_, value=value: value)
+    others = {"learning_rate": 1.0, "global_batch": 3, "num_train_epochs": 1}
+    monkeypatch.setattr(
+        "bert_hf.tasks.classification.defaults.tuning_settings", lambda *given, **_: tuning_settings(*given, **others)
+    )
     monkeypatch.setattr("bert_hf.recipes._read", lambda _: {"mlm_probability": 0.9})
-    for name in ("shape", "classifier_length"):
-        monkeypatch.delattr(f"bert_hf.tasks.defaults.{name}")
-    for name in ("start.train_tokenizer", "data.hold_out_documents"):
+    for name in ("defaults.shape", "start.train_tokenizer", "data.hold_out_documents"):
         monkeypatch.delattr(f"bert_hf.tasks.pretraining.{name}")
-    monkeypatch.delattr("bert_hf.tasks.classification.data.hold_out_stratified")
+    for name in ("start.usual_length", "data.hold_out_stratified"):
+        monkeypatch.delattr(f"bert_hf.tasks.classification.{name}")
     for name, job in jobs.items():
         job(tmp_path / name)
         assert_same_weights(tmp_path / name, tmp_path / f"whole-{name}")

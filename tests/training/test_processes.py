@@ -28,6 +28,7 @@ def assert_same_run(first, second):
     assert_same_weights(first, second, 1e-4)
     results = [json.loads((folder / "all_results.json").read_text()) for folder in (first, second)]
     timeless = [{k: v for k, v in found.items() if "runtime" not in k and "second" not in k} for found in results]
+    assert timeless[0].pop("eval_model", None) == timeless[1].pop("eval_model", None)
     assert timeless[0] == pytest.approx(timeless[1], rel=1e-3)
 
 

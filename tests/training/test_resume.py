@@ -52,11 +52,13 @@ def test_a_signal_saves_and_the_resume_is_exact(tmp_path, corpus, whole, at_batc
 def test_a_classifier_resumes_in_either_stage(tmp_path, encoder, reviews, at_batch, batch):
     options = {"adapt_epochs": 0.5, "max_steps": 42, "metric_for_best_model": "loss", "greater_is_better": True}
     expected = classify_tiny(encoder, reviews, tmp_path / "whole", **options, learning_rate=3e-3)
-    assert (
-        expected["eval_loss"]
-        == max(history(tmp_path / "whole", "eval_loss"))
-        > history(tmp_path / "whole", "eval_loss")[-1]
+    state = json.loads((tmp_path / "whole" / "trainer_state.json").read_text())
+    losses = history(tmp_path / "whole", "eval_loss")
+    assert state["best_metric"] == max(losses) > losses[-1]
+    last = classify_tiny(
+        encoder, reviews, tmp_path / "last", **options | {"greater_is_better": False}, learning_rate=3e-3
     )
+    assert expected["eval_loss"] != last["eval_loss"]  # the chosen weights are the ones that are scored
     at_batch(batch)
     with pytest.raises(RunStopped):
         classify_tiny(encoder, reviews, tmp_path / "resumed", **options, learning_rate=3e-3)
@@ -117,7 +119,7 @@ def test_another_run_in_a_used_folder_is_refused_by_name(tmp_path, corpus, at_ba
     changes = {
         "corpus was": {"train_file": [str(edited)]},
         "vocab_size was 350, now 340": {"vocab_size": 340},
-        "global batch was 8, now 4": {"gradient_accumulation_steps": 1},
+        "global_batch was 8, now 4": {"gradient_accumulation_steps": 1},
         "learning_rate was": {"learning_rate": 0.5},
     }
     for message, change in changes.items():
@@ -135,7 +137,7 @@ def test_a_restart_with_overwrite_on_another_machine_still_resumes(tmp_path, cor
     at_batch(2)
     with pytest.raises(RunStopped):
         pretrain_tiny(corpus, tmp_path, **options)
-    monkeypatch.setattr("bert_hf.tasks.defaults.pretraining_batch", lambda *_: 64)
+    monkeypatch.setattr("bert_hf.tasks.pretraining.defaults.pretraining_batch", lambda *_: 64)
     seen = at_batch(0)
     pretrain_tiny(corpus, tmp_path, **options)
     assert len(seen) == 4
@@ -198,7 +200,7 @@ def test_a_time_budget_fits_the_schedule_and_survives_a_resume(tmp_path, corpus,
             corpus, tmp_path, max_steps=None, max_minutes=2, learning_rate=1e-3, logging_steps=1, warmup_steps=warmup
         )
 
-    for module in ("training.clock", "runs.stage"):
+    for module in ("training.clock", "runs.run"):
         monkeypatch.setattr(f"bert_hf.{module}.time", Clock)
     with pytest.raises(RunStopped):
         run(stop_at=40)

@@ -13,8 +13,7 @@ from bert_hf.model import BertHFForPreTraining
 from bert_hf.training.arguments import CHECKPOINTING
 from bert_hf.training.fast.gradients import Gradients
 from bert_hf.training.fast.graphs import Replayer
-from bert_hf.training.fast.optimizer import FusedOptimizer
-from bert_hf.training.fast.orthogonal import orthogonalize
+from bert_hf.training.fast.optimizer import FusedOptimizer, orthogonalize
 from bert_hf.training.objectives import Joint, MaskedTokenLoss, NextSentenceLoss
 from tests.support import assert_same_weights, classify_tiny, history, pretrain_tiny, random_samples, tiny_model
 
@@ -145,7 +144,7 @@ def test_orthogonalizing_evens_out_any_spectrum_and_never_overshoots(dtype):
 
 
 def test_muon_follows_torchs_given_its_polynomial(tmp_path, monkeypatch):
-    monkeypatch.setattr("bert_hf.training.fast.orthogonal._ROUNDS", [((3.4445, -4.7750, 2.0315),) * 2] * 2)
+    monkeypatch.setattr("bert_hf.training.fast.optimizer._ROUNDS", [((3.4445, -4.7750, 2.0315),) * 2] * 2)
     ours, theirs = gradients_of(), gradients_of()
     args = TrainingArguments(tmp_path, learning_rate=0.01, weight_decay=0.1, max_grad_norm=0, use_cpu=True)
     names = [name for name, weight in ours.model.named_parameters() if ".layers." in name and weight.ndim == 2]

@@ -11,12 +11,12 @@ import xxhash
 
 from bert_hf.errors import WriteError
 from bert_hf.files.atomic import atomic_write, unfinished_writes
-from bert_hf.files.hashes import file_hash
+from bert_hf.files.own_files import file_hash
 from bert_hf.files.reading.files import format_suffix, reporting_read_errors
 from bert_hf.files.reading.finding import cornell_copies
-from bert_hf.files.reading.in_memory import loaded_shard
 from bert_hf.files.reading.shard import Shard
 from bert_hf.files.reading.source import Source
+from bert_hf.files.reading.typed_tables import loaded_shard
 
 _VERSION = 5  # raise it whenever the same files would be read differently
 _ROWS, _DETAILS = "rows.arrow", "details.json"

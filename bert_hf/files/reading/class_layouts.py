@@ -2,13 +2,12 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from bert_hf.errors import InputError
 from bert_hf.files.reading.delimited import DELIMITERS, header_delimiter
-from bert_hf.files.reading.fasttext import is_fasttext
 from bert_hf.files.reading.files import (
     COMPRESSIONS,
     MAX_CHARACTERS,
@@ -21,7 +20,7 @@ from bert_hf.files.reading.files import (
 )
 from bert_hf.files.reading.finding import cornell_copies
 from bert_hf.files.reading.names import SPLIT_SPELLINGS, name_key
-from bert_hf.files.reading.shard import Shard
+from bert_hf.files.reading.shard import Row, Shard
 from bert_hf.files.reading.source import Source
 
 _UNLABELLED = ("unsup", "unlabeled", "unlabelled")
@@ -32,6 +31,7 @@ _MEND = (
     "Pass --label_column_name folder if each file is a text and its folder is the label, or --label_column_name file "
     "if each line is a text and its file is the label."
 )
+_LABEL = re.compile(r"(?<!\S)__label__(\S+)\s*")
 
 
 class UnclearLayout(InputError):
@@ -148,3 +148,22 @@ def _whole_text(path: Path, encoding: str | None) -> str:
         if characters > MAX_CHARACTERS:
             raise too_long(path, 1)
     return "\n".join(lines)
+
+
+def is_fasttext(path: Path, encoding: str | None) -> bool:
+    lines = first_lines(path, encoding)
+    is_labelled = [_LABEL.search(line) is not None for line in lines]
+    if 2 * sum(is_labelled) <= len(lines):
+        return False
+    return is_labelled[0] or "\t" not in lines[0]  # a table with such labels has a header above them
+
+
+def fasttext_shard(path: Path, encoding: str | None, text_column: str, label_column: str) -> Shard:
+    def rows() -> Iterator[Row]:
+        for number, line in enumerate(read_lines(path, encoding), 1):
+            labels = list(dict.fromkeys(_LABEL.findall(line)))
+            # A list marks the task as multi-label, so a single label stands alone.
+            cell = labels if len(labels) > 1 else next(iter(labels), None)
+            yield number, (_LABEL.sub("", line).strip(), cell)
+
+    return Shard(str(path), [text_column, label_column], rows)

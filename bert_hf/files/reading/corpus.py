@@ -1,9 +1,11 @@
 """Texts for pretraining, grouped into documents."""
 
+import random
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,6 @@ from bert_hf.errors import InputError
 from bert_hf.files.reading.cache import cached_rows
 from bert_hf.files.reading.cells import cell_text
 from bert_hf.files.reading.columns import find_text_columns
-from bert_hf.files.reading.cornell import SEPARATOR, cornell_rows
 from bert_hf.files.reading.files import first_line, line_blocks, read_lines
 from bert_hf.files.reading.finding import CORNELL_FILES, cornell_copies
 from bert_hf.files.reading.shard import Shard, column_batches
@@ -21,6 +22,9 @@ from bert_hf.files.reading.source import Source
 from bert_hf.files.reading.tables import Table, is_plain_text, open_shard
 
 _FIELDS = ("text", "starts", "follows")  # `starts` marks the first row of a document
+SEPARATOR = " +++$+++"
+_PUBLISHED_ENCODING = "iso-8859-1"
+_FEWEST_SHARDS = 16  # that are read from, since a shard often holds one site, one year or one language
 
 
 @dataclass(frozen=True)
@@ -117,3 +121,77 @@ def _has_blank_line_between_texts(path: Path, encoding: str | None) -> bool:
         else:
             has_text = True
     return False
+
+
+def cornell_rows(
+    lines: Path, conversations: Path, encoding: str | None, skipped: Counter[str]
+) -> Iterator[tuple[str, bool, bool]]:
+    """(text, starts a conversation, answers the row before) for each utterance that has text."""
+    utterances = {fields[0]: cell_text(fields[4]) for _, fields in _records(lines, encoding, 5)}
+    for number, fields in _records(conversations, encoding, 4):
+        cited = re.findall(r"\w+", fields[3])
+        if missing := [line for line in cited if line not in utterances]:
+            raise InputError(
+                f"{conversations}, line {number}: the conversation cites {missing[0]}, which is not in {lines}. "
+                "Use both files whole, from the same copy of the corpus."
+            )
+        texts = [utterances[line] for line in cited]
+        skipped["empty utterances"] += texts.count("")
+        skipped["pairs with an empty utterance"] += sum(not (first and second) for first, second in pairwise(texts))
+        spoken = [(text, bool(before)) for before, text in pairwise(["", *texts]) if text]
+        for position, (text, follows) in enumerate(spoken):
+            yield text, position == 0, follows
+
+
+def _records(path: Path, encoding: str | None, width: int) -> Iterator[tuple[int, list[str]]]:
+    try:
+        lines = list(read_lines(path, encoding))
+    except InputError:
+        # The published encoding comes second, since it would also accept a copy saved as UTF-8, and garble it.
+        lines = list(read_lines(path, encoding or _PUBLISHED_ENCODING))
+    for number, line in enumerate(lines, 1):
+        fields = [field.strip() for field in line.split(SEPARATOR, width - 1)]
+        if len(fields) == width:
+            yield number, fields
+        elif line.strip():
+            raise InputError(
+                f"{path}, line {number}: expected {width} fields separated by{SEPARATOR}, found {len(fields)}. "
+                "Mend the line, or fetch the corpus again."
+            )
+
+
+def stream_corpus(source: Source, text_column: str | None, characters: int, seed: int) -> Corpus:
+    """About that many characters, from the starts of shards that the seed chooses. Only they are downloaded."""
+    options = ["stream", text_column, characters, seed]
+    return Corpus(**cached_rows(source, options, lambda: _StreamReader(source, text_column, characters, seed)))
+
+
+class _StreamReader(CorpusReader):
+    def __init__(self, source: Source, text_column: str | None, characters: int, seed: int) -> None:
+        super().__init__(source, text_column)
+        self.characters, self.seed = characters, seed
+
+    def _cell_rows(self, origin: Path | Source) -> Iterator[tuple[str, bool, bool]]:
+        stream, left = self.source.dataset(origin), self.characters
+        order = random.Random(self.seed).sample(range(stream.num_shards), stream.num_shards)
+        columns = list(stream.column_names or next(iter(stream), ()))
+
+        def shard_at(index: int) -> Shard:
+            part = stream.shard(stream.num_shards, index)
+            cells = lambda: ([row.get(column) for column in columns] for row in part)  # noqa: E731
+            return Shard(str(self.source), columns, lambda: enumerate(cells(), 1))
+
+        try:
+            column = self._text_column(shard_at(order[0]))
+            for turn, index in enumerate(order):
+                # Each takes an equal part of what is left, so later ones make up for a short one.
+                left_after = left - left / max(1, min(_FEWEST_SHARDS, len(order)) - turn)
+                for row in self._rows_of(shard_at(index), column):
+                    yield row
+                    left -= len(row[0])
+                    if left <= left_after:
+                        break
+                if left <= 0:
+                    return
+        except OSError as error:
+            raise InputError(f"Streaming {self.source} broke off: {error}. Check the connection.") from error

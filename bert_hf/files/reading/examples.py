@@ -1,5 +1,6 @@
 """Labelled texts and pairs, for classification and regression."""
 
+import re
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -12,33 +13,49 @@ from bert_hf.errors import InputError
 from bert_hf.files.reading.cache import cached_rows
 from bert_hf.files.reading.cells import NUMBER, cell_list, cell_text, label_spellings
 from bert_hf.files.reading.class_layouts import find_class_layout
-from bert_hf.files.reading.columns import LABEL_FLAG, TEXT_FLAG, find_label_columns, find_text_columns
-from bert_hf.files.reading.flag_columns import flagged_labels, joined_names
+from bert_hf.files.reading.columns import (
+    LABEL_FLAG,
+    TEXT_FLAG,
+    find_label_columns,
+    find_text_columns,
+    flagged_labels,
+    joined_names,
+)
 from bert_hf.files.reading.shard import Shard, column_batches
 from bert_hf.files.reading.source import Source
-from bert_hf.files.reading.tables import open_labelled_table
-from bert_hf.files.reading.totals import reads_as_totals
+from bert_hf.files.reading.tables import open_labelled_table, open_table
 
 _LONGEST_WORD_FOR_TOTALS = 20
+_TOTAL = re.compile(
+    r"((grand |sub[- ]?)?total(s|e|t)?|totaal|sum(me|a)?|gesamt(summe)?|average|mean|count"
+    r"|итого|всего|合計|合计|总计) ?:?",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
-class Examples:
-    """`dataset` has `text`, `text_pair` for pairs, `label` (a list, as written) and `row` (its number in its file)."""
+class Texts:
+    """`dataset` has `text`, `text_pair` for pairs, and `row` (its number in its file)."""
 
     dataset: Any
-    text_columns: list[str]
-    label_column: str  # where each label has a column, their names joined by commas
     fingerprint: str
     skipped: dict[str, int]
-    has_label_lists: bool
     file_names: list[str]
-    file_ends: list[int]  # the index after each file's last example
-    class_names: list[str] | None = None  # in the order of their ids, where the data declares its classes
+    file_ends: list[int]  # the index after each file's last row
 
     def place(self, index: int) -> str:
-        """The file and row of an example, for a message."""
-        return f"{self.file_names[bisect_right(self.file_ends, index)]}, row {self.dataset[index]['row']}"
+        """The file and row of a text, for a message."""
+        return f"{self.file_names[bisect_right(self.file_ends, index)]}, row {self.dataset[int(index)]['row']}"
+
+
+@dataclass(frozen=True)
+class Examples(Texts):
+    """`dataset` also has `label`: a list, as written."""
+
+    text_columns: list[str]
+    label_column: str  # where each label has a column, their names joined by commas
+    has_label_lists: bool
+    class_names: list[str] | None = None  # in the order of their ids, where the data declares its classes
 
 
 def read_examples(
@@ -146,3 +163,40 @@ class ExampleReader:
 
 def _is_new_number(labels: list[str], seen_labels: set[str]) -> bool:
     return len(labels) == 1 and labels[0] not in seen_labels and NUMBER.fullmatch(labels[0].strip()) is not None
+
+
+def reads_as_totals(cells: Sequence[Any]) -> bool:
+    """Whether a row is a word such as `Total`, with nothing but numbers beside it."""
+    words = [text for text in map(cell_text, cells) if text and not NUMBER.fullmatch(text)]
+    return len(words) == 1 and _TOTAL.fullmatch(words[0]) is not None
+
+
+def read_texts(source: Source, usual_columns: Sequence[str]) -> Examples:
+    """Read as `predict` reads them. `usual_columns` are taken if the data has them. Any labels are left unread."""
+    found = cached_rows(source, ["texts", list(usual_columns)], lambda: _TextReader(source, usual_columns))
+    return Examples(**found, label_column="", has_label_lists=False, file_names=[], file_ends=[])
+
+
+class _TextReader:
+    def __init__(self, source: Source, usual_columns: Sequence[str]) -> None:
+        self.source, self.table = source, open_table(source, usual_columns)
+        self.columns = find_text_columns(self.table, None, usual_columns, len(usual_columns))
+        self.schema = pa.schema(dict.fromkeys(("text", "text_pair")[: len(self.columns)], pa.string()))
+        self.skipped = Counter(source.found.skipped)
+
+    def details(self) -> dict[str, Any]:
+        return {"text_columns": self.columns, "skipped": dict(+self.skipped)}
+
+    def batches(self) -> Iterator[dict[str, list[Any]]]:
+        return column_batches(self.schema.names, self._rows())
+
+    def _rows(self) -> Iterator[tuple[str, ...]]:
+        count = 0
+        for batch in self.table.batches():
+            for texts in zip(*(map(cell_text, batch[column]) for column in self.columns), strict=True):
+                self.skipped["rows with no text"] += not all(texts)
+                if all(texts):
+                    count += 1
+                    yield texts
+        if not count:
+            raise InputError(f"{self.source}: no row has a text in {self.columns}.")

@@ -9,8 +9,7 @@ from statistics import mode
 from typing import Any
 
 from bert_hf.errors import InputError
-from bert_hf.files.reading.cells import NUMBER, cell_text
-from bert_hf.files.reading.formulas import unguarded
+from bert_hf.files.reading.cells import NUMBER, cell_text, unguarded
 from bert_hf.files.reading.names import distinct_names, is_usual_name, name_key, name_words
 from bert_hf.files.reading.shard import EmptyRow, RepeatedHeader, Row, Shard
 

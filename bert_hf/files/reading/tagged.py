@@ -1,9 +1,7 @@
 """Sentences with a tag for each word: CoNLL files, and tables whose cells are lists."""
 
-from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +12,7 @@ from bert_hf.files.reading.cache import cached_rows
 from bert_hf.files.reading.cells import cell_list, cell_text
 from bert_hf.files.reading.columns import LABEL_FLAG, TEXT_FLAG
 from bert_hf.files.reading.conll import Sentence, conll_sentences
+from bert_hf.files.reading.examples import Texts
 from bert_hf.files.reading.files import JSON_SUFFIXES, PARQUET_SUFFIXES, TABLE_SUFFIXES, first_lines, format_suffix
 from bert_hf.files.reading.shard import Shard, column_batches
 from bert_hf.files.reading.source import Source
@@ -24,28 +23,14 @@ _WORD_NAMES = ("tokens", "words", "text", "sentence")
 _TAG_NAMES = ("ner_tags", "tags", "labels", "label", "ner", "upos")  # of several columns, the first of these is taken
 
 
-@dataclass(frozen=True)
-class TaggedTexts:
-    """`dataset` has the lists `words` and `tags`, the words joined as `text`, and `row` (its number in its file)."""
-
-    dataset: Any
-    fingerprint: str
-    skipped: dict[str, int]
-    file_names: list[str]
-    file_ends: list[int]  # the index after each file's last sentence
-
-    def place(self, index: int) -> str:
-        """The file and row of a sentence, for a message."""
-        return f"{self.file_names[bisect_right(self.file_ends, index)]}, row {self.dataset[int(index)]['row']}"
-
-
-def read_tagged(source: Source, word_columns: Sequence[str] | None, tag_column: str | None) -> TaggedTexts:
+def read_tagged(source: Source, word_columns: Sequence[str] | None, tag_column: str | None) -> Texts:
+    """Its `dataset` has the lists `words` and `tags`, and as `text` the words joined."""
     word_column, *others = word_columns or (None,)
     if others:
         raise InputError(f"Tagging reads one column of words: give one name to {TEXT_FLAG}.")
     options = ["tagged", word_column, tag_column]
     found = cached_rows(source, options, lambda: TaggedReader(source, word_column, tag_column))
-    return TaggedTexts(**found, file_names=[str(origin) for origin in source.origins()])
+    return Texts(**found, file_names=[str(origin) for origin in source.origins()])
 
 
 def looks_tagged(source: Source) -> bool:

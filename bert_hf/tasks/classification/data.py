@@ -1,16 +1,16 @@
 """From fine-tuning's flags to labelled rows, and from labelled rows to a model's samples."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Collection
 from dataclasses import replace
 from functools import cache
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from bert_hf.arguments import ClassifyArguments
-from bert_hf.data.classification import Split
-from bert_hf.data.coverage import sample_of_texts
-from bert_hf.data.labels import MULTI_LABEL, REGRESSION, Labels, are_withheld
+from bert_hf.data.coverage import Coverage, sample_lengths, sample_of_texts
+from bert_hf.data.rows import TokenizedRows
 from bert_hf.data.splits import (
     hold_out_stratified,
     subset,
@@ -18,9 +18,14 @@ from bert_hf.data.splits import (
     text_ids,
     with_classes_on_both_sides,
 )
-from bert_hf.errors import InputError
+from bert_hf.errors import InputError, describe
 from bert_hf.files.reading import Examples, read_examples, read_texts
-from bert_hf.tasks.choices import Choices
+from bert_hf.model import BertHFConfig
+from bert_hf.runs.run import NOTHING_HELD_OUT, Run
+from bert_hf.tasks.classification import defaults
+from bert_hf.tasks.classification.labels import MULTI_LABEL, REGRESSION, Labels, are_withheld
+from bert_hf.tasks.classification.rows import ClassifierTokenizer, Split
+from bert_hf.tasks.fine_tuning import chooses_an_epoch, fingerprints, sources, split_rows
 
 logger = logging.getLogger(__name__)
 
@@ -31,97 +36,85 @@ class LabelledData:
     """Reads the files. `split` then numbers the labels, and gives each side its rows."""
 
     def __init__(self, arguments: ClassifyArguments) -> None:
-        examples = read_examples(arguments.training_source(), arguments.text_column_names, arguments.label_column_name)
-        self.examples = {"train": examples}
-        self.report: dict[str, float] = {f"skipped {reason}": count for reason, count in examples.skipped.items()}
-        for name in ("validation", "test"):
-            if source := arguments.held_out_source(name):
-                found = self.examples[name] = read_examples(source, examples.text_columns, examples.label_column)
-                self.report |= {f"skipped {name} {reason}": count for reason, count in found.skipped.items()}
-        self.unlabelled: Split | None = None
-        self._unlabelled_texts = None
+        (_, source), *held_out = sources(arguments).items()
+        examples = read_examples(source, arguments.text_column_names, arguments.label_column_name)
+        self.files = {"train": examples}
+        self.files |= {
+            name: read_examples(other, examples.text_columns, examples.label_column) for name, other in held_out
+        }
+        self.fingerprints, self._unlabelled = fingerprints(self.files), None
         if arguments.unlabelled_file:
             source = replace(arguments.source(arguments.unlabelled_file), column_names=None)
-            found = self._unlabelled_texts = read_texts(source, examples.text_columns)
-            self.report |= {f"skipped unlabelled {reason}": count for reason, count in found.skipped.items()}
+            self._unlabelled = read_texts(source, examples.text_columns)
+            self.fingerprints["unlabelled_data"] = self._unlabelled.fingerprint
 
-    @property
-    def fingerprints(self) -> dict[str, str | None]:
-        found = {name: examples.fingerprint for name, examples in self.examples.items()}
-        return {
-            "train data": found["train"],
-            "eval data": found.get("validation"),
-            "test data": found.get("test"),
-            "unlabelled data": self._unlabelled_texts.fingerprint if self._unlabelled_texts else None,
-        }
-
-    def split(self, arguments: ClassifyArguments, labels: Labels, seed: int, choices: Choices) -> None:
-        self.labels, examples = labels, self.examples["train"]
-        targets = {}
-        for name, found in self.examples.items():
+    def split(self, run: Run, labels: Labels) -> None:
+        arguments, examples, self.labels, targets = run.arguments, self.files["train"], labels, {}
+        for name, found in self.files.items():
             if name != "train" and are_withheld(found, labels):
                 logger.info("Skipping the %s data: its labels are withheld (all are -1 or empty).", name)
             else:
                 targets[name] = labels.encode(found)
-        is_format_1 = choices.splits_as_format_1
+        # Few labels are all trained on, unless the user has asked for something that needs held-out rows.
+        is_few = defaults.are_few_labels(len(examples.dataset), len(labels.names))
+        self.has_few_labels = run.choices.keep("few_labels", is_few and not _asks_to_validate(run, targets))
+        is_format_1 = run.choices.keep("splits_as_format_1", False)
 
         @cache
-        def held() -> np.ndarray:
-            """A mask of the training file's rows that are held out."""
-            if "validation" in targets or arguments.validation_split_percentage == 0:
+        def hold_out() -> np.ndarray:
+            if self.has_few_labels:
                 return np.zeros(len(examples.dataset), bool)
-            ids = _text_ids(examples)
+            ids, seed = _text_ids(examples), run.data_seed
             mask = hold_out_stratified(ids, targets["train"], arguments.validation_split_percentage, seed)
             return mask if is_format_1 else with_classes_on_both_sides(mask, ids, targets["train"], seed)
 
-        def split(key: str, name: str, most: int | None) -> Split | None:
-            """The split `key`, from the data `name`."""
-
-            def choose() -> np.ndarray:
-                rows = np.arange(len(targets[name]))
-                if name == "train":
-                    rows = rows[held() if key == "eval" else ~held()]
-                if is_format_1:
-                    return subset(rows, most, seed)
-                return subset_with_every_class(rows, targets[name], most, seed)
-
-            rows = choices.keep_rows(f"{key} rows", len(targets[name]), choose)
-            if name != "train":
-                copies = np.isin(_text_ids(self.examples[name])[rows], _text_ids(examples))
-                self.report[f"{name}_texts_also_in_train"] = int(copies.sum())
-            return Split(self.examples[name], targets[name], rows) if len(rows) else None
-
-        splits = {
-            "train": split("train", "train", arguments.max_train_samples),
-            "eval": split("eval", "validation" if "validation" in targets else "train", arguments.max_eval_samples),
-            "test": split("test", "test", None) if "test" in targets else None,
-        }
-        self.splits = {key: found for key, found in splits.items() if found}
+        choose = (lambda rows, _, most, seed: subset(rows, most, seed)) if is_format_1 else subset_with_every_class
+        splits, self.report = split_rows(run, {name: self.files[name] for name in targets}, targets, hold_out, choose)
+        self.splits = {key: Split(self.files[name], targets[name], rows) for key, (name, rows) in splits.items()}
         self.training = self.splits["train"]
         self.sample = sample_of_texts(examples.dataset, self.training.rows)
-        self.report |= {f"{key}_samples": len(found.rows) for key, found in self.splits.items()}
-        self.weights = choices.keep("weights of the classes", self._class_weights(arguments.class_weights))
+        self.weights = run.choices.keep("loss_weights", self._class_weights(arguments.class_weights))
+        self._favours_rare_classes = bool(self.weights) and not arguments.class_weights
 
-    def join_held_out_rows(self) -> None:
-        """Adds the split "all", for a model that learns from the held-out rows too once a trial has been scored."""
-        rows = np.union1d(self.training.rows, self.splits["eval"].rows)
-        self.splits["all"] = replace(self.training, rows=rows)
-        self.report |= {"train_samples": len(rows), "trial_samples": len(self.training.rows)}
+    def tokenize(self, run: Run, tokenizer: PreTrainedTokenizerBase, config: BertHFConfig) -> dict[str, TokenizedRows]:
+        """The rows of each split. This adds the split `unlabelled`, whose size depends on its tokens."""
+        if self._unlabelled:
+            self._choose_unlabelled(run, self._unlabelled, tokenizer, config.longest_input or 0)
+        self.report |= Coverage.measure(tokenizer, self.sample).report()
+        to_rows = ClassifierTokenizer(tokenizer, config)
+        return {key: to_rows.split(split) for key, split in self.splits.items()}
 
-    def choose_unlabelled(self, most: Callable[[Examples], int | None], seed: int, choices: Choices) -> None:
+    def _choose_unlabelled(self, run: Run, texts: Examples, tokenizer: PreTrainedTokenizerBase, longest: int) -> None:
         """Each text once, and none that has a label, so that no held-out text is trained on."""
-        if (texts := self._unlabelled_texts) is None:
-            return
         ids, labelled = _text_ids(texts), [_text_ids(split.examples)[split.rows] for split in self.splits.values()]
         rows = np.sort(np.unique(ids, return_index=True)[1])
         rows = rows[~np.isin(ids[rows], np.concatenate(labelled))]
         if not len(rows):
             raise InputError("Every text of --unlabelled_file also stands in the labelled data. Give other texts.")
+        most = run.arguments.max_unlabelled_samples
+        if not most and not run.arguments.teacher:
+            lengths = sample_lengths(texts.dataset, np.arange(len(ids)), tokenizer, longest).clip(max=longest)
+            most = int(min(defaults.SELF_TRAINING_ROWS, defaults.SELF_TRAINING_TOKENS / lengths.mean()))
         self.all_unlabelled_rows = rows  # more than a student may have time for, but quick to count
-        chosen = choices.keep_rows("unlabelled rows", len(ids), lambda: subset(rows, most(texts), seed))
-        self.unlabelled = Split(texts, np.zeros(len(ids)), chosen)
+        chosen = run.choices.keep_rows("unlabelled_rows", len(ids), lambda: subset(rows, most, run.data_seed))
+        self.splits["unlabelled"] = Split(texts, np.zeros(len(ids)), chosen)
+        self.report |= {f"skipped unlabelled {reason}": count for reason, count in texts.skipped.items()}
         self.report |= {"unlabelled_samples": len(chosen), "unlabelled_copies": len(ids) - len(rows)}
         self.report |= {"unlabelled_left_out": len(rows) - len(chosen)}
+
+    def announce(self, config: BertHFConfig) -> None:
+        for merge in self.labels.merges:
+            logger.info("%s", merge)
+        reading = {"max_seq_length": config.max_seq_length, "truncation": config.truncation}
+        reading |= {"max_windows": config.max_windows} if config.window else {}
+        logger.info("Data  %s", describe(self.report | reading))
+        if self._favours_rare_classes:
+            rare = {name: weight for name, weight in zip(self.labels.names, self.weights, strict=True) if weight > 1}
+            logger.info(
+                "Rare classes are favoured by these factors, unless you pass --class_weights none:  %s", describe(rare)
+            )
+        if "eval" not in self.splits and not self.has_few_labels:
+            logger.info(NOTHING_HELD_OUT)
 
     def _class_weights(self, text: str | None) -> list[float]:
         """Empty if all weigh alike. Balanced weights give each class the same total, or each label's two sides."""
@@ -151,6 +144,15 @@ class LabelledData:
                     f"above 0 and labels among {names[:30]}."
                 )
         return weights.tolist()
+
+
+def _asks_to_validate(run: Run, files: Collection[str]) -> bool:
+    """A --teacher's student does too: the probe would say little of what it learns."""
+    arguments, flags = run.arguments, run.training
+    if "validation" in files or arguments.validation_split_percentage is not None or arguments.max_eval_samples:
+        return True
+    during_training = flags.get("eval_steps") or flags.get("eval_on_start") or flags.get("eval_strategy", "no") != "no"
+    return bool(during_training or chooses_an_epoch(run) or arguments.teacher)
 
 
 def _text_ids(examples: Examples) -> np.ndarray:

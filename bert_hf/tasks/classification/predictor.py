@@ -1,29 +1,27 @@
 """A classifier at work: answering, and being scored."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 from transformers import PreTrainedTokenizerBase
 
 from bert_hf.arguments import EvaluateArguments
 from bert_hf.convert.configs import complete_config, has_stock_class
 from bert_hf.convert.padded import OnnxModel
-from bert_hf.data.batches import Batches, layout_for
-from bert_hf.data.classification import ClassifierTokenizer, Split
-from bert_hf.data.collators import PackingCollator
 from bert_hf.data.coverage import Coverage, sample_of_texts
-from bert_hf.data.labels import REGRESSION, LabelColumn, Labels, are_withheld, withheld_labels_error
 from bert_hf.data.rows import TokenizedRows
 from bert_hf.devices import keeping_freed_memory
 from bert_hf.files.reading import Source, find_text_columns, has_label_column, open_table, read_examples
-from bert_hf.inference.decisions import answers, problem_type_of
 from bert_hf.inference.predictor import AnswerOptions, Columns, Predictor, report_folder
-from bert_hf.inference.runner import Runner
+from bert_hf.inference.scores import prefixed
 from bert_hf.model import BertHFForSequenceClassification
+from bert_hf.tasks.classification.decisions import answers, problem_type_of
+from bert_hf.tasks.classification.labels import REGRESSION, LabelColumn, Labels, are_withheld, withheld_labels_error
+from bert_hf.tasks.classification.rows import ClassifierTokenizer, Split
+from bert_hf.training.evaluation import predict_logits
 
 logger = logging.getLogger(__name__)
 REPORT_FILES = ["mistakes.csv", "per_class.csv", "confused_pairs.csv", "coverage.csv", "confusion_matrix.png"]
@@ -38,10 +36,10 @@ class Classifier(Predictor):
         complete_config(config, tokenizer)
         config.problem_type = problem_type_of(config)
         self.may_read_pairs = config.text_columns is None
-        self._tokenize = ClassifierTokenizer(tokenizer, config)
+        self.to_rows = ClassifierTokenizer(tokenizer, config)
 
     def tokenize(self, columns: Sequence[list[str]]) -> TokenizedRows:
-        return self._tokenize.texts(columns)
+        return self.to_rows.texts(columns)
 
     def answer(self, tokenized: TokenizedRows, options: AnswerOptions) -> Columns:
         if self.model.config.problem_type == REGRESSION:
@@ -49,33 +47,25 @@ class Classifier(Predictor):
         return answers(self._logits(tokenized), self.model.config, options.top_k, options.threshold)
 
     def _logits(self, rows: TokenizedRows) -> np.ndarray:
-        return self.runner.by_sample(self._batches(rows), self.runner.model.classify_packed)
-
-    def read(self, split: Split, function: Callable, dtype: torch.dtype) -> np.ndarray:
-        """What `function` gives for the split's packed batches, a row for each text."""
-        return self.by_sample(self._tokenize.split(split), function, dtype)
-
-    def by_sample(self, rows: TokenizedRows, function: Callable, dtype: torch.dtype) -> np.ndarray:
-        return Runner(self.model, dtype).by_sample(self._batches(rows), function)
-
-    def _batches(self, rows: TokenizedRows) -> Batches:
         if isinstance(self.model, OnnxModel):  # the graph makes its own windows
             rows = replace(rows, window=None)
-        return Batches(rows, PackingCollator(self.tokenizer), layout_for(self.model))
+        return predict_logits(self.runner, rows, self.tokenizer)
 
     def evaluate(self, source: Source, arguments: EvaluateArguments) -> dict[str, float]:
         """The baseline here always answers the test data's own commonest label."""
-        from bert_hf.inference.reports import Scored  # its libraries take a second to import
+        from bert_hf.tasks.classification.reports import Scored  # its libraries take a second to import
 
         writing = report_folder(arguments.output_dir, REPORT_FILES, source)
         split = self._read(source, arguments)
         with keeping_freed_memory(self.model.device):
-            scored = Scored(self.model.config, split, self._logits(self._tokenize.split(split)))
+            scored = Scored(
+                self.model.config, split, self._logits(self.to_rows.split(split)), self.model.config.threshold
+            )
         with writing as folder:
             scored.explain(folder)
         skipped = {f"skipped {reason}": count for reason, count in split.examples.skipped.items()}
         coverage = Coverage.measure(self.tokenizer, sample_of_texts(split.examples.dataset, split.rows)).report()
-        return scored.metrics(split.labels, "test_") | {"test_samples": len(split.rows)} | skipped | coverage
+        return prefixed("test", scored.metrics(split.labels)) | skipped | coverage
 
     def _read(self, source: Source, arguments: EvaluateArguments) -> Split:
         """The columns that the model was trained on are taken, if the data has them and the user names no others."""

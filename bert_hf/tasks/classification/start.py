@@ -6,125 +6,135 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import set_seed
+from transformers import PreTrainedTokenizerBase, set_seed
 
 from bert_hf.arguments import ClassifyArguments
 from bert_hf.convert.configs import OF_TEXTS, has_stock_class, head_of
-from bert_hf.convert.loading import load_config, load_model, load_tokenizer
+from bert_hf.convert.loading import HEAD_FIELDS, load_config, load_model, load_tokenizer
 from bert_hf.convert.stock import stock_head_fields
 from bert_hf.convert.vocabulary import change_vocabulary
-from bert_hf.data.classification import sample_lengths
-from bert_hf.data.coverage import with_missing_characters
-from bert_hf.data.labels import REGRESSION, Labels
+from bert_hf.data.coverage import sample_lengths, with_missing_characters
 from bert_hf.data.tokenizer import tokenizer_fields
 from bert_hf.errors import InputError
-from bert_hf.inference.decisions import problem_type_of
 from bert_hf.model import BertHFConfig, BertHFForSequenceClassification
-from bert_hf.tasks import defaults
-from bert_hf.tasks.base import Context
+from bert_hf.runs.run import Run
+from bert_hf.tasks.classification import defaults
 from bert_hf.tasks.classification.data import LabelledData
-from bert_hf.tasks.configs import checked_length, own_tokenizer, tokenizer_for_classifier
+from bert_hf.tasks.classification.decisions import problem_type_of
+from bert_hf.tasks.classification.labels import REGRESSION, Labels
+from bert_hf.tasks.configs import checked_length, own_tokenizer, tokenizer_to_save, usual_length
 
 logger = logging.getLogger(__name__)
 
 _READING = ("max_seq_length", "pooling", "truncation", "max_windows")  # each is both a flag and a field of the config
 
 
-class ClassifierStart:
-    """Also splits `data`, which needs the labels. A resumed run takes everything from its checkpoint."""
+def starting_classifier(
+    run: Run, data: LabelledData
+) -> tuple[BertHFForSequenceClassification, PreTrainedTokenizerBase, bool]:
+    """The model before any training, its tokenizer, and whether its head is new. This also splits `data`.
 
-    def __init__(self, context: Context, data: LabelledData) -> None:
-        arguments: ClassifyArguments = context.arguments
-        self.arguments, self.data, name = arguments, data, str(arguments.model_name_or_path)
-        found = Labels.fit(data.examples["train"], arguments.problem_type, arguments.keep_labels_apart)
-        self.has_new_head = False
-        if checkpoint := context.checkpoint:
-            self.model = load_model(BertHFForSequenceClassification, checkpoint, new_head=False)
-            self.tokenizer = load_tokenizer(checkpoint)
-            data.split(
-                arguments, replace(found, names=self.model.config.label_names), context.data_seed, context.choices
-            )
-            return
+    A resumed run takes its tokenizer and its config from what it has saved. Its weights come back in `fit`.
+    """
+    arguments: ClassifyArguments = run.arguments
+    name, saved = str(arguments.model_name_or_path), run.start.checkpoint and load_config(run.start.checkpoint)
+    base = load_config(name)
 
-        base = load_config(name)
-        known = _known_labels(base, found, arguments.pooling)
-        names = [*known, *_new_names(found, known)]
-        data.split(arguments, replace(found, names=names), context.data_seed, context.choices)
-        keeps_head = bool(known) and (found.problem_type != REGRESSION or self._has_like_targets(base))
-        self.has_new_head = not keeps_head
-        self.own_tokenizer = own_tokenizer(name, arguments.trust_remote_code)
-        if context.adapted:
-            self.extended_tokenizer = load_tokenizer(context.adapted)
-        else:
-            self.extended_tokenizer = with_missing_characters(self.own_tokenizer, data.sample)
+    found = Labels.fit(data.files["train"], arguments.problem_type, arguments.keep_labels_apart)
+    known = _known_labels(base, found, arguments.pooling)
+    names = saved.label_names if saved else [*known, *_new_names(found, known)]
+    data.split(run, replace(found, names=names))
+    keeps_head = bool(known) and (found.problem_type != REGRESSION or _has_like_targets(base, data.training.labels))
 
-        set_seed(context.seed)
-        fields = self._config_fields(base, keeps_head)
-        fields |= {key: context.choices.keep(key, fields[key]) for key in _READING if key in fields}
-        if fields["pooling"] == "stock":  # a flag's word for two fields
-            kept = {"stock_head": base.stock_head, "pooling": base.pooling}
-            fields |= (kept if keeps_head else _stock_head(name, base)) | {"truncation": "longest_first"}
-        self.model = load_model(BertHFForSequenceClassification, name, **fields)
-        change_vocabulary(self.model, self.own_tokenizer, self.extended_tokenizer)
-        self.tokenizer = tokenizer_for_classifier(self.model.config, self.extended_tokenizer)
-        if keeps_head:
-            _copy_head(load_model(BertHFForSequenceClassification, name, new_head=False), self.model)
-            logger.info("The head of %s is kept, with %d new label(s).", name, len(names) - len(known))
-        elif head_of(base) == OF_TEXTS:
-            logger.info("The head of %s was for other labels or another pooling, so a new one is trained.", name)
+    own = own_tokenizer(name, arguments.trust_remote_code)
+    earlier = run.start.earlier_model
+    tokenizer = load_tokenizer(earlier) if earlier else with_missing_characters(own, data.sample)
 
-    def _has_like_targets(self, base: BertHFConfig) -> bool:
-        """Whether a regression goes on in the units that the earlier one had."""
-        standardised = (self.data.training.labels - base.target_mean) / base.target_scale
-        return bool(abs(standardised.mean()) < 2 and 0.25 < standardised.std() < 4)
+    if saved:
+        fields = {key: getattr(saved, key) for key in HEAD_FIELDS - {"architectures"}} | tokenizer_fields(tokenizer)
+    else:
+        fields = _config_fields(arguments, data, tokenizer, base, keeps_head)
+        fields |= {key: run.choices.keep(key, fields[key]) for key in _READING if key in fields}
+    if fields["pooling"] == "stock":  # a flag's word for two fields
+        kept = {"stock_head": base.stock_head, "pooling": base.pooling}
+        fields |= (kept if keeps_head else _stock_head(name, base)) | {"truncation": "longest_first"}
 
-    def _config_fields(self, base: BertHFConfig, keeps_head: bool) -> dict[str, Any]:
-        arguments, data, tokenizer = self.arguments, self.data, self.extended_tokenizer
-        examples, labels, targets = data.training.examples, data.labels, data.training.labels
-        lengths = sample_lengths(examples.dataset, data.training.rows, tokenizer, defaults.LONGEST_DOCUMENT)
-        is_pair = len(examples.text_columns) == 2
-        length = arguments.max_seq_length or defaults.classifier_length(lengths, base)
-        # Whoever sets the length alone wants texts cut to it.
-        needs_windows = not is_pair and not arguments.max_seq_length and defaults.loses_much(lengths, length)
-        fields = {
-            **tokenizer_fields(tokenizer),
-            "id2label": dict(enumerate(labels.names)),
-            "label2id": {name: index for index, name in enumerate(labels.names)},
-            "problem_type": labels.problem_type,
-            "keep_labels_apart": labels.keep_apart,
-            "text_columns": examples.text_columns,
-            "label_column": examples.label_column,
-            "max_seq_length": length,
-            "truncation": "windows" if needs_windows or arguments.max_windows else "head_tail",
-            # A pair's answer lies in how its texts relate, which the mean of their tokens does not show.
-            "pooling": "last4" if is_pair else "last4_mean",
-            "classifier_dropout": base.hidden_dropout_prob,
+    set_seed(run.seed)
+    model = load_model(BertHFForSequenceClassification, name, **fields)
+    change_vocabulary(model, own, tokenizer)
+    model.encoder.requires_grad_(not arguments.freeze_encoder)
+    if keeps_head:
+        _copy_head(load_model(BertHFForSequenceClassification, name, new_head=False), model)
+        logger.info("The head of %s is kept, with %d new label(s).", name, len(names) - len(known))
+    elif head_of(base) == OF_TEXTS:
+        logger.info("The head of %s was for other labels or another pooling, so a new one is trained.", name)
+    return model, tokenizer if saved else tokenizer_for_classifier(model.config, tokenizer), not keeps_head
+
+
+def tokenizer_for_classifier(config: BertHFConfig, tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+    """A classifier shortens its input itself, and reads a literal "[SEP]" as text, as it did in training."""
+    cut = {"model_max_length": config.max_seq_length} if config.stock_head else {}  # by `truncation=True`, to the same
+    return tokenizer_to_save(config, tokenizer, trim=True, split_special_tokens=True, **cut)
+
+
+def _has_like_targets(base: BertHFConfig, targets: np.ndarray) -> bool:
+    """Whether a regression goes on in the units that the earlier one had."""
+    standardised = (targets - base.target_mean) / base.target_scale
+    return bool(abs(standardised.mean()) < 2 and 0.25 < standardised.std() < 4)
+
+
+def _config_fields(
+    arguments: ClassifyArguments,
+    data: LabelledData,
+    tokenizer: PreTrainedTokenizerBase,
+    base: BertHFConfig,
+    keeps_head: bool,
+) -> dict[str, Any]:
+    examples, labels, targets = data.training.examples, data.labels, data.training.labels
+    lengths = sample_lengths(examples.dataset, data.training.rows, tokenizer, defaults.LONGEST_DOCUMENT)
+    is_pair = len(examples.text_columns) == 2
+    length = arguments.max_seq_length or usual_length(lengths, base)
+    # Whoever sets the length alone wants texts cut to it.
+    needs_windows = not is_pair and not arguments.max_seq_length and defaults.loses_much(lengths, length)
+    fields = {
+        **tokenizer_fields(tokenizer),
+        "id2label": dict(enumerate(labels.names)),
+        "label2id": {name: index for index, name in enumerate(labels.names)},
+        "problem_type": labels.problem_type,
+        "keep_labels_apart": labels.keep_apart,
+        "text_columns": examples.text_columns,
+        "label_column": examples.label_column,
+        "max_seq_length": length,
+        "truncation": "windows" if needs_windows or arguments.max_windows else "head_tail",
+        # A pair's answer lies in how its texts relate, which the mean of their tokens does not show.
+        "pooling": "last4" if is_pair else "last4_mean",
+        "classifier_dropout": base.hidden_dropout_prob,
+    }
+    if labels.problem_type == REGRESSION:
+        fields |= {
+            "target_mean": float(targets.mean()),
+            "target_scale": float(targets.std(dtype=np.float64)) or 1.0,
         }
-        if labels.problem_type == REGRESSION:
-            fields |= {
-                "target_mean": float(targets.mean()),
-                "target_scale": float(targets.std(dtype=np.float64)) or 1.0,
-            }
-        if keeps_head:
-            fields |= {key: getattr(base, key) for key in ("truncation", "target_mean", "target_scale")}
-            fields["pooling"] = _pooling_flag(base)
-            fields["max_seq_length"] = max(fields["max_seq_length"], base.max_seq_length or 0)
-        given = {key: getattr(arguments, key) for key in _READING}
-        fields |= {key: value for key, value in given.items() if value}
-        if fields["pooling"] == "stock":
-            if arguments.truncation not in (None, "head") or arguments.max_windows:
-                raise InputError(
-                    "With --pooling stock, a text is cut at its end. Leave out --truncation and --max_windows."
-                )
-            fields["truncation"] = "head"
-        checked_length(fields["max_seq_length"], base)
-        if fields["truncation"] == "windows" and is_pair:
-            raise InputError("The two texts of a pair must see each other, so windows cannot read them. Cut them.")
-        if arguments.max_windows and fields["truncation"] != "windows":
-            raise InputError(f"--max_windows needs --truncation windows, and here it is {fields['truncation']}.")
-        if fields["truncation"] == "windows":
-            fields.setdefault("max_windows", defaults.most_windows(fields["max_seq_length"]))
-        return fields
+    if keeps_head:
+        fields |= {key: getattr(base, key) for key in ("truncation", "target_mean", "target_scale")}
+        fields["pooling"] = _pooling_flag(base)
+        fields["max_seq_length"] = max(fields["max_seq_length"], base.max_seq_length or 0)
+    given = {key: getattr(arguments, key) for key in _READING}
+    fields |= {key: value for key, value in given.items() if value}
+    if fields["pooling"] == "stock":
+        if arguments.truncation not in (None, "head") or arguments.max_windows:
+            raise InputError(
+                "With --pooling stock, a text is cut at its end. Leave out --truncation and --max_windows."
+            )
+        fields["truncation"] = "head"
+    checked_length(fields["max_seq_length"], base)
+    if fields["truncation"] == "windows" and is_pair:
+        raise InputError("The two texts of a pair must see each other, so windows cannot read them. Cut them.")
+    if arguments.max_windows and fields["truncation"] != "windows":
+        raise InputError(f"--max_windows needs --truncation windows, and here it is {fields['truncation']}.")
+    if fields["truncation"] == "windows":
+        fields.setdefault("max_windows", max(2, defaults.LONGEST_DOCUMENT // fields["max_seq_length"]))
+    return fields
 
 
 def _stock_head(name: str, base: BertHFConfig) -> dict[str, Any]:

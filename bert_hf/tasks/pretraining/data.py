@@ -7,21 +7,27 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from bert_hf.arguments import PretrainArguments
+from bert_hf.convert.loading import load_config
 from bert_hf.data.collators import MaskingCollator
-from bert_hf.data.corpus_rows import CorpusRows
 from bert_hf.data.coverage import Coverage, refuse_unreadable, sample_of_texts
 from bert_hf.data.rows import Rows
-from bert_hf.data.segments import Segments
 from bert_hf.data.splits import hold_out_documents, text_ids
 from bert_hf.data.tokenizer import pair_separators, text_backend
 from bert_hf.errors import InputError
 from bert_hf.files.reading import Corpus, read_corpus, stream_corpus
-from bert_hf.tasks.choices import Choices
+from bert_hf.model import BertHFConfig
+from bert_hf.runs.choices import Choices
+from bert_hf.runs.run import Run
+from bert_hf.tasks.pretraining import defaults
+from bert_hf.tasks.pretraining.corpus_rows import CorpusRows
+from bert_hf.tasks.pretraining.segments import Segments
 
 _STREAMED_VALIDATION_CHARACTERS = 2_000_000
+_CHARACTERS_A_TOKEN = 6  # prose has four or five; the rest covers a run that is faster than was thought
+_STREAM_COUNTS_AS_BYTES = 10**9  # for the choice of the model's size
 
 
-class Texts:
+class Corpora:
     """The training and validation corpora, which may be one. `split` gives each side a mask of its rows."""
 
     def __init__(self, arguments: PretrainArguments, streamed_characters: int = 0, seed: int = 0) -> None:
@@ -42,12 +48,13 @@ class Texts:
             validation = arguments.held_out_source("validation")
             self.validation = self.training if validation is None else read_corpus(validation, column)
         self.size = self.training.dataset.data.column("text").nbytes
+        self.fingerprints = {"corpus": self.training.fingerprint, "validation_data": self.validation.fingerprint}
         self.report: dict[str, float] = {}
 
     def split(self, percentage: float | None, seed: int, choices: Choices) -> None:
         count = len(self.training.dataset)
         if self.validation is self.training:
-            held = choices.keep_rows("held-out lines", count, lambda: self._hold_out(percentage, seed, choices))
+            held = choices.keep_rows("held_out_lines", count, lambda: self._hold_out(percentage, seed, choices))
             self.validation_lines = np.isin(np.arange(count), held)
             self.training_lines = ~self.validation_lines
         else:
@@ -60,8 +67,37 @@ class Texts:
     def _hold_out(self, percentage: float | None, seed: int, choices: Choices) -> np.ndarray:
         documents = self.training.dataset.data.column("document").to_numpy()
         # Format 1 took no two lines for copies.
-        ids = np.arange(len(documents), dtype=np.uint64) if choices.splits_as_format_1 else _line_ids(self.training)
+        ids = (
+            np.arange(len(documents), dtype=np.uint64)
+            if choices.keep("splits_as_format_1", False)
+            else _line_ids(self.training)
+        )
         return np.flatnonzero(hold_out_documents(documents, ids, percentage, seed))
+
+
+def stream_texts(run: Run) -> Corpora:
+    """As much of a stream as the run can use, judged before there is a tokenizer or a model."""
+    arguments, flags, device = run.arguments, run.training, run.processes.device
+    if arguments.model_name_or_path:
+        config = load_config(arguments.model_name_or_path)
+    else:
+        size = arguments.model_size or defaults.model_size(_STREAM_COUNTS_AS_BYTES, device)
+        config = BertHFConfig(**defaults.shape(run.choose_for_device("model_size", size), {}))  # type: ignore[arg-type]
+    length = defaults.sample_length(arguments, config if arguments.model_name_or_path else None)
+    tokens = defaults.tokens_within_limits(run, config, flags)
+    if flags.get("max_steps", -1) > 0 and (batch := flags.get("per_device_train_batch_size")):
+        batch *= (flags.get("gradient_accumulation_steps") or 1) * run.processes.count
+        tokens = flags["max_steps"] * batch * length
+    tokens = min(tokens, length * (arguments.max_train_samples or np.inf))
+    tokens = defaults.pretraining_tokens(config, device) if np.isinf(tokens) else tokens
+    characters = run.choose_for_device("streamed_characters", int(_CHARACTERS_A_TOKEN * tokens))
+    texts = run.processes.in_turn(lambda: Corpora(arguments, characters, run.data_seed))
+    if run.choices.keep("streamed_text", texts.fingerprints) != texts.fingerprints:
+        raise InputError(
+            f"{arguments.dataset_name} has changed since this run began, and what was read of it is no longer in "
+            "the cache. Start again in another --output_dir, with the last checkpoint as --model_name_or_path."
+        )
+    return texts
 
 
 def _line_ids(corpus: Corpus) -> np.ndarray:
@@ -72,7 +108,7 @@ class PretrainingData:
     """`training` is what the collator reads: `corpus`, or with static masking that corpus masked once."""
 
     def __init__(
-        self, arguments: PretrainArguments, texts: Texts, tokenizer: PreTrainedTokenizerBase, length: int, seed: int
+        self, arguments: PretrainArguments, texts: Corpora, tokenizer: PreTrainedTokenizerBase, length: int, seed: int
     ) -> None:
         has_pairs, whole_words = arguments.objective == "mlm+nsp", bool(arguments.whole_word_mask)
         self.collator = MaskingCollator(tokenizer, arguments.mlm_probability or 0.15, whole_words, has_pairs)

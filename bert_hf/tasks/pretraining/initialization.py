@@ -11,7 +11,9 @@ from torch.nn import functional
 
 from bert_hf.model import BertHFForPreTraining
 from bert_hf.model.layers import Block, angles
-from bert_hf.tasks.topics import main_directions
+from bert_hf.tasks.pretraining.data import PretrainingData
+from bert_hf.tasks.topics import COUNTED_TOKENS, fit_topics, main_directions
+from bert_hf.training.objectives import Topics
 
 _OFFSETS = (-1, 1, -2, 2)
 _MOST_WORDS, _MOST_CONTEXTS = 32768, 512  # the commonest tokens that get a vector, and that count as neighbours
@@ -21,6 +23,17 @@ _TOPIC_WEIGHT = 0.4  # beside a word vector of size 1. Telling tokens have long 
 _COMMON = 0.5  # a part that all embeddings share. With no biases, nothing else lets a head ignore what a token is
 _PEAK_SCORE = 8.0
 _SLOWEST_TURN = 0.12  # radians a position; slower rotations cannot tell neighbours apart
+
+
+def initialize(model: BertHFForPreTraining, data: PretrainingData, topics: Topics | None, from_text: bool) -> None:
+    """Finds the `topics`, if the run trains on any; and with `from_text`, sets the model's weights."""
+    tokens, documents = data.corpus.running_text(COUNTED_TOKENS)
+    with torch.random.fork_rng(devices=[]):
+        if topics:
+            fit_topics(topics, tokens, documents)
+        if from_text:
+            of_tokens = topics.vectors[: model.config.vocab_size] if topics else None
+            initialize_from_text(model, tokens, data.frequency_losses, of_tokens)
 
 
 @torch.no_grad()

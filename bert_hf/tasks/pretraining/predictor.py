@@ -12,17 +12,17 @@ from torch import Tensor
 from bert_hf.arguments import EvaluateArguments
 from bert_hf.data.batches import Batches, layout_for
 from bert_hf.data.collators import MaskingCollator, PackingCollator
-from bert_hf.data.corpus_rows import CorpusRows
 from bert_hf.data.coverage import Coverage, sample_of_texts
 from bert_hf.data.long_lines import ends_of
 from bert_hf.data.ragged import IGNORED
 from bert_hf.data.rows import TokenizedRows
-from bert_hf.data.segments import Segments
 from bert_hf.data.tokenizer import text_backend
 from bert_hf.errors import InputError
 from bert_hf.files.reading import Source, read_corpus
 from bert_hf.inference.predictor import AnswerOptions, Columns, Predictor
 from bert_hf.model import BertHFForMaskedLM
+from bert_hf.tasks.pretraining.corpus_rows import CorpusRows
+from bert_hf.tasks.pretraining.segments import Segments
 from bert_hf.training.evaluation import evaluate
 from bert_hf.training.objectives import MaskedTokenLoss
 
@@ -69,15 +69,15 @@ class MaskFiller(Predictor):
 
         def likeliest(batch: dict[str, Tensor]) -> Tensor:
             [states] = self.runner.model.encoder.read_packed(batch, batch["target_positions"][: len(batch["starts"])])
-            chances, tokens = self.model.mlm(states).float().softmax(-1).max(-1)
-            return torch.stack((tokens.float(), chances), 1)
+            probabilities, tokens = self.model.mlm(states).float().softmax(-1).max(-1)
+            return torch.stack((tokens.float(), probabilities), 1)
 
         best = []
         if tokenized.rows:
             data = Batches(tokenized.rows, PackingCollator(self.tokenizer), layout_for(self.model))
             best = self.runner.by_sample(data, likeliest).tolist()
         tokens = iter([self.tokenizer.decode([int(token)]).strip() for token, _ in best])
-        scores = iter([round(chance, 6) for _, chance in best])
+        scores = iter([round(probability, 6) for _, probability in best])
 
         def by_text(values: Any) -> list[Any]:
             groups = [[next(values) for _ in range(count)] for count in tokenized.masks_in_text]

@@ -1,6 +1,5 @@
 """A tagger at work: finding entities in raw text, and being scored."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,21 +9,16 @@ from transformers import PreTrainedTokenizerBase
 
 from bert_hf.arguments import EvaluateArguments
 from bert_hf.convert.configs import complete_config
-from bert_hf.data.batches import Batches, layout_for
-from bert_hf.data.collators import PackingCollator
-from bert_hf.data.rows import TokenizedRows
-from bert_hf.data.tags import Tags, written_tags
-from bert_hf.data.words import Spans, Words, WordTokenizer, find_words
 from bert_hf.devices import keeping_freed_memory
 from bert_hf.errors import InputError
 from bert_hf.files.reading import Source, cell_text, read_tagged
 from bert_hf.inference.predictor import AnswerOptions, Columns, Predictor, report_folder
+from bert_hf.inference.scores import prefixed
 from bert_hf.model import BertHFForTokenClassification
 from bert_hf.tasks.tagging.sentences import REPORT_FILES, Sentences, word_answers
-from bert_hf.training.evaluation import evaluate
-from bert_hf.training.objectives import TagLoss
-
-logger = logging.getLogger(__name__)
+from bert_hf.tasks.tagging.tags import Tags, written_tags
+from bert_hf.tasks.tagging.words import Spans, Words, WordTokenizer, find_words
+from bert_hf.training.evaluation import predict_logits
 
 
 @dataclass
@@ -51,22 +45,17 @@ class Tagger(Predictor):
         spans = list(map(find_words, columns[0]))
         return _RawTexts(columns[0], spans, self._tokenize(columns[0], spans))
 
-    def _logits(self, windows: TokenizedRows) -> np.ndarray:
-        data = Batches(windows, PackingCollator(self.tokenizer), layout_for(self.model))
-        logits = evaluate(self.runner, data, TagLoss(), with_predictions=True).predictions
-        assert logits is not None
-        return logits
-
     def answer(self, tokenized: _RawTexts, options: AnswerOptions) -> Columns:
         """For each text, a list of its entities, or with plain tags of its words; and a list of their scores."""
         if options.top_k:
             raise InputError("A tagger gives one tag a word. Leave out --top_k.")
         answers: Columns = {"prediction": [], "score": []}
-        by_text = word_answers(self._logits(tokenized.words.windows), tokenized.words, self.tags)
-        for text, spans, given, chances in zip(tokenized.texts, tokenized.spans, *by_text, strict=True):
+        logits = predict_logits(self.runner, tokenized.words.windows, self.tokenizer)
+        by_text = word_answers(logits, tokenized.words, self.tags)
+        for text, spans, given, probabilities in zip(tokenized.texts, tokenized.spans, *by_text, strict=True):
             found, scores = [], []
             for label, first, after in self.tags.spans(given):
-                start, end, score = spans[first][0], spans[after - 1][1], float(chances[first:after].mean())
+                start, end, score = spans[first][0], spans[after - 1][1], float(probabilities[first:after].mean())
                 if score >= (options.threshold or 0):
                     found.append({"label": label, "text": text[start:end], "start": start, "end": end})
                     scores.append(round(score, 6))
@@ -81,11 +70,8 @@ class Tagger(Predictor):
         true = self.tags.checked(texts, written_tags(texts, arguments.tag_names))
         sentences = Sentences(texts, np.arange(len(true)), true, self.tags)
         with keeping_freed_memory(self.model.device):
-            given = sentences.answers(self._logits(sentences.tokenize(self._tokenize)))
-        logger.info("%s", "\n".join(sentences.report_lines(given)))
+            given = sentences.answers(predict_logits(self.runner, sentences.tokenize(self._tokenize), self.tokenizer))
         with writing as folder:
-            if folder:
-                sentences.write_reports(given, folder)
-        results = sentences.score(given) | {"samples": len(true)}
+            sentences.explain(given, folder)
         skipped = {f"skipped {reason}": count for reason, count in texts.skipped.items()}
-        return {f"test_{name}": value for name, value in results.items()} | skipped
+        return prefixed("test", sentences.score(given) | {"samples": len(true)}) | skipped

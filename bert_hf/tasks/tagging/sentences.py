@@ -1,25 +1,36 @@
 """Tagged sentences, and a model's answers for their words."""
 
+import logging
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from operator import eq
 from pathlib import Path
 
 import numpy as np
-from scipy.special import softmax
+from scipy.special import log_softmax, softmax
 
 from bert_hf.data.rows import TokenizedRows
-from bert_hf.data.tags import OUTSIDE, Span, Tags
-from bert_hf.data.words import Words, WordTokenizer, as_text
-from bert_hf.files.reading import TaggedTexts
+from bert_hf.files.reading import Texts
 from bert_hf.files.writing import write_table
+from bert_hf.inference.scores import (
+    Scores,
+    per_class,
+    per_class_lines,
+    precision_recall_f1,
+    resampled_sums,
+    with_interval,
+)
+from bert_hf.tasks.tagging.tags import OUTSIDE, Span, Tags
+from bert_hf.tasks.tagging.words import Words, WordTokenizer, as_text
 
+logger = logging.getLogger(__name__)
 REPORT_FILES = ["mistakes.csv", "per_class.csv"]
 _MOST_MISTAKES = 200
 
 
 def word_answers(logits: np.ndarray, words: Words, tags: Tags) -> tuple[list[list[str]], list[np.ndarray]]:
     """For each text, its words' tags and their probabilities. `logits` has a row for each token."""
-    chances = softmax(logits[words.first_tokens].astype(np.float64), axis=1)
+    probabilities = softmax(logits[words.first_tokens].astype(np.float64), axis=1)
     chosen = tags.likeliest(logits[words.first_tokens], words.counts)
     given = np.array(tags.names, object)[chosen]
     if tags.mark_entities:  # an erased word has the next one's answer: it is within an entity only if that goes on
@@ -29,14 +40,14 @@ def word_answers(logits: np.ndarray, words: Words, tags: Tags) -> tuple[list[lis
         for word in np.flatnonzero(words.is_erased):
             goes_on = not is_first_or_last[word] and given[word][:1] in "IEL" and given[word - 1][1:] == given[word][1:]
             given[word] = f"I{given[word][1:]}" if goes_on else OUTSIDE
-    return words.by_text(given.tolist()), words.by_text(chances[np.arange(len(chosen)), chosen])
+    return words.by_text(given.tolist()), words.by_text(probabilities[np.arange(len(chosen)), chosen])
 
 
 @dataclass
 class Sentences:
     """Some `rows` of a file's `texts`. `true` has their tags as the model spells them."""
 
-    texts: TaggedTexts
+    texts: Texts
     rows: np.ndarray
     true: list[list[str]]
     tags: Tags
@@ -46,7 +57,8 @@ class Sentences:
 
     def tokenize(self, tokenizer: WordTokenizer) -> TokenizedRows:
         self.tokenized = tokenizer(*zip(*map(as_text, self.words), strict=True))
-        return self.tokenized.with_tags(self.tags.numbers(self.true), self.tags.within_a_word())
+        self.token_tags = self.tokenized.tags_of_tokens(self.tags.numbers(self.true), self.tags.within_a_word())
+        return self.tokenized.with_targets(self.token_tags)
 
     def answers(self, logits: np.ndarray) -> list[list[str]]:
         return word_answers(logits, self.tokenized, self.tags)[0]
@@ -64,40 +76,44 @@ class Sentences:
     def _spans(self, tags: list[list[str]]) -> set[tuple[int, Span]]:
         return {(index, span) for index, sentence in enumerate(tags) for span in self.tags.spans(sentence)}
 
-    def by_type(self, given: list[list[str]]) -> dict[str | None, dict[str, float]]:
-        """For each type, and under None for all together. An entity is right if its type and both its ends are."""
+    def _counts(self, given: list[list[str]]) -> tuple[list[str], dict[str, np.ndarray]]:
+        """The types, and three counts of entities, each [sentences, types]. One is right if its type and ends are."""
         true, found = self._spans(self.true), self._spans(given)
-        counts = [Counter(span[0] for _, span in spans) for spans in (true & found, found, true)]
+        kinds = {kind: column for column, kind in enumerate(sorted({span[0] for _, span in true | found}))}
+        counts = {}
+        for name, spans in (("right", true & found), ("given", found), ("true", true)):
+            counts[name] = np.zeros((len(given), len(kinds)), np.int32)
+            for index, (kind, _, _) in spans:
+                counts[name][index, kinds[kind]] += 1
+        return list(kinds), counts
 
-        def scores(right: int, answered: int, support: int) -> dict[str, float]:
-            shares = {"precision": right / max(answered, 1), "recall": right / max(support, 1)}
-            return shares | {"f1": 2 * right / max(answered + support, 1), "support": support}
+    def score(self, given: list[list[str]]) -> Scores:
+        """Intervals resample whole sentences."""
+        right_words = np.array([sum(map(eq, *row)) for row in zip(given, self.true, strict=True)])
+        entities = {name: counts.sum(1) for name, counts in self._counts(given)[1].items()}
+        sums = resampled_sums(right_words=right_words, words=np.array(list(map(len, given))), **entities)
+        scores = with_interval("accuracy", sums["right_words"] / sums["words"], sums["words"][0])
+        if self.tags.mark_entities:
+            for name, values in precision_recall_f1(sums["right"], sums["given"], sums["true"]).items():
+                scores |= with_interval(name, values, sums["given" if name == "precision" else "true"][0])
+        return scores
 
-        kinds = sorted(counts[1].keys() | counts[2].keys())
-        table: dict[str | None, dict[str, float]] = {kind: scores(*(count[kind] for count in counts)) for kind in kinds}
-        return table | {None: scores(*(count.total() for count in counts))}
+    def loss(self, logits: np.ndarray) -> Scores:
+        """The mean over the tokens."""
+        tokens = self.tokenized.words_of_tokens
+        losses = -log_softmax(logits.astype(np.float64), axis=1)[np.arange(len(tokens)), self.token_tags]
+        sentences = np.arange(len(self.true)).repeat(self.tokenized.counts)[tokens]
+        sums = resampled_sums(loss=np.bincount(sentences, losses), tokens=np.bincount(sentences))
+        return with_interval("loss", sums["loss"] / sums["tokens"])
 
-    def score(self, given: list[list[str]]) -> dict[str, float]:
-        pairs = [ours == true for row in zip(given, self.true, strict=True) for ours, true in zip(*row, strict=True)]
-        found = {"accuracy": sum(pairs) / len(pairs)}
-        if not self.tags.mark_entities:
-            return found
-        overall = self.by_type(given)[None]
-        return {name: overall[name] for name in ("f1", "precision", "recall")} | found
-
-    def report_lines(self, given: list[list[str]]) -> list[str]:
-        table = {kind: row for kind, row in self.by_type(given).items() if kind is not None}
-        width = max(map(len, ["label", *table]))
-        form = "{:{width}} {precision:9.3f} {recall:7.3f} {f1:7.3f} {support:8d}"
-        heading = f"{'label':{width}} precision  recall      f1  support"
-        return [heading, *(form.format(kind, width=width, **row) for kind, row in table.items())]
-
-    def write_reports(self, given: list[list[str]], folder: Path) -> None:
-        table = {kind: row for kind, row in self.by_type(given).items() if kind is not None}
-        columns = {
-            name: [round(row[name], 4) for row in table.values()] for name in ("precision", "recall", "f1", "support")
-        }
-        write_table(folder / "per_class.csv", [{"label": list(table), **columns}])
+    def explain(self, given: list[list[str]], folder: Path | None) -> None:
+        """Logs each type's scores; with a folder, also writes them, and the mistakes."""
+        kinds, counts = self._counts(given)
+        table = per_class(kinds, **counts)
+        logger.info("%s", per_class_lines(table))
+        if folder is None:
+            return
+        write_table(folder / "per_class.csv", [table])
 
         true, found = self._spans(self.true), self._spans(given)
         wrong = sorted({index for index, _ in true ^ found})[:_MOST_MISTAKES]

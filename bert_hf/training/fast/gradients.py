@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,6 @@ from torch import Tensor, nn
 from bert_hf.devices import autocast
 from bert_hf.inference.operators import private_operators
 from bert_hf.model.layers import Embeddings
-from bert_hf.training.fast.buckets import Bucket, buckets_of
 from bert_hf.training.fast.compiling import compile_blocks, restore_blocks
 from bert_hf.training.fast.graphs import Replayer
 from bert_hf.training.objectives import Objective
@@ -21,6 +21,33 @@ from bert_hf.training.objectives import Objective
 logger = logging.getLogger(__name__)
 _MOST_OVERFLOWS_IN_A_ROW = 30
 _OVERLAPPING_BUCKETS = 8
+
+
+@dataclass
+class Bucket:
+    values: Tensor  # a stretch of the buffer
+    sources: list[Tensor]  # the tensors whose gradients fill it
+
+    def send(self) -> Any:
+        """Starts the sum over all ranks. The result has `wait()`."""
+        return torch.distributed.all_reduce(self.values, async_op=True)
+
+
+def buckets_of(weights: list[nn.Parameter], sources: dict[Tensor, Tensor], most: int) -> tuple[Tensor, list[Bucket]]:
+    """Makes each weight's `grad` a part of one buffer. The buckets come last first, as the backward pass fills them."""
+    # Each part starts on a 64-byte boundary; kernels are vectorised only for aligned tensors.
+    sizes = np.array([weight.numel() + -weight.numel() % 16 for weight in weights])
+    flat, starts = torch.zeros(sizes.sum(), device=weights[0].device), sizes.cumsum() - sizes
+    for weight, start in zip(weights, starts, strict=True):
+        weight.grad = flat[start : start + weight.numel()].view_as(weight)
+
+    buckets, numbers = [], starts * most // len(flat)
+    for number in np.unique(numbers)[::-1]:
+        members = np.flatnonzero(numbers == number)
+        held = {weights[member] for member in members}
+        values = flat[starts[members[0]] :][: sizes[members].sum()]
+        buckets.append(Bucket(values, [source for source, weight in sources.items() if weight in held]))
+    return flat, buckets
 
 
 @contextmanager

@@ -108,4 +108,7 @@ class MaskedTokenLoss(StateObjective):
             return {}
         names = [name for name in ("mlm_loss", "mlm_accuracy", "unigram_loss") if name in sums]
         means = {name: sums[name] / counts["mlm_loss"] for name in names}
-        return means | {"perplexity": float(np.exp(min(means["mlm_loss"], 700)))}
+        return means | {
+            "perplexity": float(np.exp(min(means["mlm_loss"], 700))),
+            "masked_tokens": int(counts["mlm_loss"]),
+        }

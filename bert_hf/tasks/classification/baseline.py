@@ -1,0 +1,110 @@
+"""What a user would try in place of a BERT: TF-IDF and a linear model, bounded to seconds."""
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import sparse
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.linear_model import Ridge
+from sklearn.svm import LinearSVC
+
+from bert_hf.data.coverage import text_columns
+from bert_hf.data.splits import out_of_fold, subset_with_every_class
+from bert_hf.tasks.classification.labels import MULTI_LABEL, REGRESSION
+from bert_hf.tasks.classification.rows import Split
+
+_LONGEST_TEXT = 10_000  # characters; a longer one is read at its two ends
+_MOST_CHARACTERS, _MOST_ROWS_TIMES_CLASSES = 8_000_000, 1_000_000
+_MOST_CHARACTERS_FOR_PIECES = 1_000_000  # runs of letters are some ten times as slow to count as words
+_WORD = r"[^\s!-/:-@\[-`{-~]+|[!?]"  # scikit-learn's own pattern ends a word at a vowel sign, and drops emoji
+
+
+class WordCountModel:
+    """Words and pairs of words, and for a small set or an unspaced script also runs of letters."""
+
+    def __init__(self, problem_type: str, classes: int, class_weights: Sequence[float] = (), c: float = 0.5) -> None:
+        self.problem_type, self.classes, self.c = problem_type, classes, c
+        self.class_weights = class_weights or [1.0] * classes
+
+    def fit_split(self, split: Split) -> "WordCountModel":
+        """On as many of the split's rows as the bounds allow. `rows` says how many those were."""
+        table = split.examples.dataset.data
+        # Without spaces only runs of letters can be counted, so fewer rows are read.
+        is_unspaced = _is_unspaced(_texts(split, split.rows[:: max(1, len(split.rows) // 200)])[0])
+        budget = _MOST_CHARACTERS_FOR_PIECES if is_unspaced else _MOST_CHARACTERS
+        most = min(budget / min(table.nbytes / len(table), _LONGEST_TEXT), _MOST_ROWS_TIMES_CLASSES / self.classes)
+        rows = subset_with_every_class(split.rows, split.targets, max(int(most), self.classes), seed=0)
+        return self.fit(_texts(split, rows), split.targets[rows])
+
+    def fit(self, columns: list[list[str]], labels: np.ndarray) -> "WordCountModel":
+        self.counters, features = self._count(columns)
+        self.rows, (self.weights, self.biases) = len(labels), self._linear_model(features, labels)
+        return self
+
+    def cross_validate(self, split: Split, rows: np.ndarray, folds: np.ndarray) -> np.ndarray:
+        """The out-of-fold scores of some `rows`. Words are counted just once, since that reads no label."""
+        features, labels = self._count(_texts(split, rows))[1], split.targets[rows]
+
+        def of_a_fold(known: np.ndarray, held: np.ndarray) -> np.ndarray:
+            weights, biases = self._linear_model(features[known], labels[known])
+            return features[held] @ weights.T + biases
+
+        return out_of_fold(folds, self.classes, of_a_fold)
+
+    def _count(self, columns: list[list[str]]) -> tuple[list[TfidfVectorizer], sparse.csr_array]:
+        texts = [text for column in columns for text in column]
+        kinds = [{"token_pattern": _WORD, "ngram_range": (1, 2)}, {"analyzer": "char_wb", "ngram_range": (2, 5)}]
+        counts_pieces = sum(map(len, texts)) <= _MOST_CHARACTERS_FOR_PIECES or _is_unspaced(texts)
+        counters = [TfidfVectorizer(sublinear_tf=True, **kind) for kind in kinds[: 2 if counts_pieces else 1]]
+        # A word is added, since a counter refuses texts that have none at all.
+        return counters, self._features([found.fit_transform([*texts, "a"])[:-1] for found in counters], len(columns))
+
+    def _linear_model(self, features: sparse.csr_array, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Its weights, [classes, features], and its biases."""
+        if self.problem_type == REGRESSION:
+            ridge = Ridge(alpha=1 / (2 * self.c)).fit(features, labels)
+            return ridge.coef_[None], np.array([ridge.intercept_])
+        weights, biases = np.zeros((self.classes, features.shape[1]), np.float32), np.zeros(self.classes)
+        for number, weight in enumerate(self.class_weights):
+            has_it = labels[:, number] > 0 if self.problem_type == MULTI_LABEL else labels == number
+            if has_it.all() or not has_it.any():
+                biases[number] = 9 if has_it.all() else -9
+                continue
+            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+                found = LinearSVC(C=self.c, class_weight={True: weight, False: 1}, random_state=0).fit(features, has_it)
+            weights[number], biases[number] = found.coef_[0], found.intercept_[0]
+        return weights, biases
+
+    def _features(self, counted: list, columns: int) -> sparse.csr_array:
+        """`counted` has a row for each first text, and then one for each second. A pair also shows what it shares."""
+        texts = sparse.csr_array(sparse.hstack(counted))
+        if columns == 1:
+            return texts
+        first, second = texts[: texts.shape[0] // 2], texts[texts.shape[0] // 2 :]
+        shared = first.multiply(second)
+        return sparse.hstack([abs(first - second), shared, sparse.csr_array(shared.sum(1)[:, None])], format="csr")
+
+    def scores(self, columns: list[list[str]]) -> np.ndarray:
+        """[rows, classes], to be read as a classifier's logits are."""
+        texts = [text for column in columns for text in column]
+        features = self._features([counter.transform(texts) for counter in self.counters], len(columns))
+        return (features @ self.weights.T + self.biases).astype(np.float32)
+
+    def scores_of_split(self, split: Split) -> np.ndarray:
+        parts = np.array_split(split.rows, -(-len(split.rows) // 2000))
+        return np.concatenate([self.scores(_texts(split, rows)) for rows in parts])
+
+
+def _is_unspaced(texts: list[str]) -> bool:
+    return sum(map(len, texts)) > 15 * sum(len(text.split()) for text in texts)
+
+
+def _texts(split: Split, rows: np.ndarray) -> list[list[str]]:
+    half = _LONGEST_TEXT // 2
+    columns = text_columns(split.examples.dataset.with_format("arrow")[rows.tolist()])
+    return [
+        [text if len(text) <= _LONGEST_TEXT else f"{text[:half]} {text[-half:]}" for text in column]
+        for column in columns
+    ]

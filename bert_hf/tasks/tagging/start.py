@@ -1,0 +1,84 @@
+"""The tagger that a run starts from, and the settings that the user leaves open."""
+
+import logging
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import PreTrainedTokenizerBase, set_seed
+
+from bert_hf.convert.configs import OF_TOKENS, head_of
+from bert_hf.convert.loading import load_config, load_model, load_tokenizer
+from bert_hf.convert.stock import stock_head_fields
+from bert_hf.convert.vocabulary import change_vocabulary
+from bert_hf.data.coverage import sample_lengths, with_missing_characters
+from bert_hf.data.tokenizer import tokenizer_fields
+from bert_hf.errors import InputError
+from bert_hf.model import BertHFConfig, BertHFForTokenClassification
+from bert_hf.runs.run import Run
+from bert_hf.tasks.configs import checked_length, own_tokenizer, tokenizer_to_save, usual_length
+from bert_hf.tasks.fine_tuning import fine_tuning_rate, tuning_settings
+from bert_hf.tasks.tagging.data import TaggedData
+
+logger = logging.getLogger(__name__)
+
+
+def starting_tagger(run: Run, data: TaggedData) -> tuple[BertHFForTokenClassification, PreTrainedTokenizerBase]:
+    if checkpoint := run.start.checkpoint:
+        model = load_model(BertHFForTokenClassification, checkpoint, new_head=False)
+        tokenizer = load_tokenizer(checkpoint)
+    else:
+        model, tokenizer = _new_tagger(run, data)
+    # A Hub encoder's table is much of each step, and tuning it moves only the words that training happens to show.
+    is_frozen = run.choices.keep("freeze_embeddings", not model.config.from_scratch)
+    model.get_input_embeddings().requires_grad_(not is_frozen)
+    return model, tokenizer
+
+
+def _new_tagger(run: Run, data: TaggedData) -> tuple[BertHFForTokenClassification, PreTrainedTokenizerBase]:
+    """A tagger that already has all the data's tags keeps its head."""
+    name, tags, rows = run.arguments.model_name_or_path, data.tags, data.training_rows
+    base, own = load_config(name), own_tokenizer(name, run.arguments.trust_remote_code)
+    tokenizer = with_missing_characters(own, data.sample)
+    lengths = sample_lengths(data.files["train"].dataset, rows, tokenizer, base.max_position_embeddings)
+    length = run.choices.keep("max_seq_length", usual_length(lengths, base))
+    fields: dict[str, Any] = tokenizer_fields(tokenizer) | {"max_seq_length": checked_length(length, base)}
+    fields |= {"classifier_dropout": base.hidden_dropout_prob, "strict_bio": tags.mark_entities}
+    if run.training.get("num_train_epochs", _epochs(len(rows))) <= 2:  # so short a run needs only the cheaper dropout
+        fields["attention_probs_dropout_prob"] = 0.0
+
+    keeps_head = head_of(base) == OF_TOKENS and not base.backbone and set(tags.names) <= set(base.label_names)
+    if not keeps_head:
+        fields["id2label"] = dict(enumerate(tags.names))
+        fields["label2id"] = {tag: number for number, tag in enumerate(tags.names)}
+        with suppress(InputError):  # no stock class has this encoder, so there is no head to match
+            fields |= stock_head_fields(base, of_tokens=True)
+    if head_of(base) == OF_TOKENS:
+        logger.info("The head of %s is %s.", name, "kept" if keeps_head else "replaced by one for these tags")
+    set_seed(run.seed)
+    model = load_model(BertHFForTokenClassification, name, new_head=not keeps_head, **fields)
+    if not keeps_head:  # or the first steps would bend the encoder to say how common each tag is
+        counts = np.bincount(tags.numbers([data.true["train"][row] for row in rows]), minlength=len(tags.names))
+        model.classifier.bias.data = torch.from_numpy(np.log((counts + 1) / counts.max())).float()
+    change_vocabulary(model, own, tokenizer)
+    # `pipeline` drops what lies past `model_max_length`, so that is all the encoder can read.
+    options = {"model_max_length": base.max_position_embeddings, "split_special_tokens": True}
+    return model, tokenizer_to_save(model.config, tokenizer, **options)
+
+
+def tagging_settings(run: Run, config: BertHFConfig, samples: int, metric: str) -> dict[str, Any]:
+    # A label at every token steadies the gradient, so it bears a higher rate than a classifier's. A Hub encoder gets
+    # less of that: together with dropout, the lower rate did better on unseen entities.
+    rate = min((2.5 if config.from_scratch else 5 / 3) * fine_tuning_rate(config), 2e-3)
+    usual = {"learning_rate": rate, "global_batch": _batch(samples), "num_train_epochs": _epochs(samples)}
+    return tuning_settings(run, metric, **usual)
+
+
+def _batch(samples: int) -> int:
+    return 16 if samples < 10_000 else 32
+
+
+def _epochs(samples: int) -> float:
+    """Two, or more for a small set."""
+    return float(np.clip(round(400 * _batch(samples) / samples), 2, 20))

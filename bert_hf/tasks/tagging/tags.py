@@ -1,0 +1,143 @@
+"""Tags as people write them: plain ones, or entities in BIO, IOB1, BIOES or BILOU. A model learns entities in BIO."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from bert_hf.data.ragged import starts_of
+from bert_hf.errors import InputError
+from bert_hf.files.reading import Texts
+
+OUTSIDE = "O"
+Span = tuple[str, int, int]  # a type, its first word, and the word after its last
+_OF_AN_ENTITY = re.compile(r"([BIESLU])(?:[-_](.+))?")
+_NO_TYPE = "entity"  # for a bare B or I
+
+
+@cache
+def _parts(tag: str) -> tuple[str, str]:
+    """("B", "PER") for B-PER; ("", "") for O, and for a plain tag."""
+    match = _OF_AN_ENTITY.fullmatch(tag)
+    return (match[1], match[2] or _NO_TYPE) if match else ("", "")
+
+
+def entities(tags: Sequence[str]) -> list[Span]:
+    """In any of the schemes. As in CoNLL's own scorer, an I that follows no like tag starts an entity."""
+    found: list[Span] = []
+    open_type = None
+    for place, (role, kind) in enumerate(map(_parts, tags)):
+        if role in ("I", "E", "L") and kind == open_type:
+            found[-1] = kind, found[-1][1], place + 1
+        elif role:
+            found.append((kind, place, place + 1))
+        open_type = kind if role in ("B", "I") else None
+    return found
+
+
+def as_bio(tags: Sequence[str]) -> list[str]:
+    spelled = [OUTSIDE] * len(tags)
+    for kind, start, end in entities(tags):
+        spelled[start:end] = [f"B-{kind}", *[f"I-{kind}"] * (end - start - 1)]
+    return spelled
+
+
+def _best_path(scores: np.ndarray, transitions: np.ndarray) -> list[int]:
+    """Viterbi's algorithm. The last row of `transitions` is for the first word."""
+    best, sources = scores[0] + transitions[-1], []
+    for row in scores[1:]:
+        ways = best[:, None] + transitions[:-1]
+        sources.append(ways.argmax(0))
+        best = ways.max(0) + row
+    path = [best.argmax()]
+    for source in reversed(sources):
+        path.append(source[path[-1]])
+    return path[::-1]
+
+
+def _are_entity_tags(names: set[str]) -> bool:
+    """Single letters may be parts of speech, so a bare B or I counts only where there is nothing else."""
+    return any(re.match("[BISU][-_].", name) for name in names) or OUTSIDE in names and names <= set("BIOESLU")
+
+
+@dataclass
+class Tags:
+    """What a tagger predicts. `names[i]` is the name of output i."""
+
+    names: list[str]
+    strict_bio: bool = False  # an I is given only after a B or an I of its type
+
+    def __post_init__(self) -> None:
+        self.mark_entities = _are_entity_tags(set(self.names))
+
+    @classmethod
+    def fit(cls, texts: Texts, written: list[list[str]]) -> "Tags":
+        """`written` has the tags of each of the `texts`."""
+        names = {tag for tags in written for tag in tags}
+        if len(names) < 2:
+            raise InputError(f"{texts.place(0)}: every word has the tag {names.pop()!r}. Check --label_column_name.")
+        if not _are_entity_tags(names):
+            return cls(sorted(names))
+        kinds = sorted({_parts(name)[1] for name in names} - {""})
+        return cls([OUTSIDE, *(f"{role}-{kind}" for kind in kinds for role in "BI")])
+
+    def checked(self, texts: Texts, written: list[list[str]]) -> list[list[str]]:
+        """The tags as a model learns them. Held-out data may have tags that it lacks: it gets those wrong."""
+        names = {tag for tags in written for tag in tags}
+        if not self.mark_entities:
+            if names.isdisjoint(self.names):
+                raise InputError(f"{texts.place(0)}: the model knows none of these tags, only {self.names[:30]}.")
+            return written
+        if odd := {name for name in names if name != OUTSIDE and not _parts(name)[0]}:
+            index, tag = next((index, tag) for index, tags in enumerate(written) for tag in tags if tag in odd)
+            raise InputError(
+                f"{texts.place(index)}: the tag {tag!r} is neither O nor an entity's, such as B-PER or I-PER. "
+                "Correct it, or choose another column with --label_column_name."
+            )
+        return list(map(as_bio, written))
+
+    def numbers(self, tags: list[list[str]]) -> np.ndarray:
+        """One for each word, flat. An unknown tag counts as the first, which for entities is O."""
+        known = {name: number for number, name in enumerate(self.names)}
+        return np.array([known.get(tag, 0) for sentence in tags for tag in sentence], np.int64)
+
+    def within_a_word(self) -> np.ndarray:
+        """For each tag's number, that of the word's later tokens: I-PER for B-PER."""
+        later = (f"I{name[1:]}" if self.mark_entities and name.startswith("B") else name for name in self.names)
+        return self.numbers([list(later)])
+
+    def likeliest(self, scores: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """Each word's tag number, from its logits, [words, tags]. `counts` has the number of words in each text."""
+        chosen = scores.argmax(1)
+        if not (self.strict_bio and self.mark_entities):
+            return chosen
+        parts = list(map(_parts, self.names))
+        # [tags + 1, tags]: which tag may follow which, and in the last row which may start a text
+        allowed = np.array([[role != "I" or kind == last for role, kind in parts] for _, last in [*parts, ("", "")]])
+        before, starts = np.roll(chosen, 1), starts_of(counts)
+        before[starts] = -1
+        for text in np.unique(np.arange(len(counts)).repeat(counts)[~allowed[before, chosen]]):
+            words = slice(starts[text], starts[text] + counts[text])
+            chosen[words] = _best_path(scores[words], np.where(allowed, 0, -np.inf))
+        return chosen
+
+    def spans(self, tags: Sequence[str]) -> list[Span]:
+        """The entities; or with plain tags, each word."""
+        return entities(tags) if self.mark_entities else [(tag, place, place + 1) for place, tag in enumerate(tags)]
+
+
+def written_tags(texts: Texts, tag_names: Sequence[str] | None) -> list[list[str]]:
+    """Each sentence's tags. Numbers stand for `tag_names`, since they do not show where an entity begins."""
+    written = texts.dataset.data.column("tags").to_pylist()
+    if not all(tag.isdecimal() for tags in written for tag in tags):
+        return written
+    for index, tags in enumerate(written):
+        if (highest := max(map(int, tags))) >= len(tag_names or ()):
+            raise InputError(
+                f"{texts.place(index)}: the tags are numbers, and {highest} has no name. Name them in their order, "
+                "as in --tag_names O B-PER I-PER."
+            )
+    assert tag_names is not None
+    return [[tag_names[int(tag)] for tag in tags] for tags in written]
