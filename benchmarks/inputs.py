@@ -15,7 +15,7 @@ from bert_hf.data.tokenizer import portable_copy
 from bert_hf.files.reading import Source, read_corpus
 from bert_hf.model import BertHFConfig
 from bert_hf.recipes import with_recipe
-from bert_hf.runs.choices import Choices
+from bert_hf.runs.identity import Choices
 from bert_hf.tasks.classification.data import LabelledData
 from bert_hf.tasks.classification.labels import Labels
 from bert_hf.tasks.classification.rows import ClassifierTokenizer, Split

@@ -13,9 +13,8 @@ from bert_hf.keywords import errors_naming
 from bert_hf.runs.fit import check_flags, fit
 from bert_hf.runs.run import NOTHING_HELD_OUT, Results, Run
 from bert_hf.tasks.fine_tuning import mark_if_chosen, rows_scored
-from bert_hf.tasks.tagging.data import TaggedData
 from bert_hf.tasks.tagging.sentences import REPORT_FILES
-from bert_hf.tasks.tagging.start import starting_tagger, tagging_settings
+from bert_hf.tasks.tagging.start import TaggedData, starting_tagger, tagging_settings
 from bert_hf.tasks.tagging.tags import Tags
 from bert_hf.tasks.tagging.words import WordTokenizer
 from bert_hf.training.evaluation import predict_logits

@@ -4,7 +4,7 @@ import json
 import logging
 import pickle
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -205,7 +205,7 @@ def quiet_transformers() -> Iterator[None]:
     """Without its load reports and progress bars: the callers check what those would say."""
     verbosity = transformers_logging.get_verbosity()
     transformers_logging.set_verbosity_error()
-    hook = transformers_logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **{**kwargs, "disable": True}))
+    hook = transformers_logging.set_tqdm_hook(hidden_bar)
     try:
         yield
     finally:
@@ -279,3 +279,7 @@ def _backbone_weights(name: str | Path, fields: dict[str, Any]) -> dict[str, Ten
         for key, tensor in backbone.state_dict().items()
         if key not in report["missing_keys"] and not key.startswith("pooler.")
     }
+
+
+def hidden_bar(bar: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+    return bar(*args, **kwargs | {"disable": True})

@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from bert_hf.data.cache import cached_map, digest
 from bert_hf.data.ragged import positions_in, starts_of
 from bert_hf.data.randomness import draw
+from bert_hf.files.cache import cached_map, digest
 
 FOLDS = 5
 _FEWEST_IN_A_STRETCH = 4

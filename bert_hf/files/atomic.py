@@ -41,8 +41,14 @@ def atomic_remove(path: Path) -> None:
 
 
 def unfinished_writes(folder: Path) -> list[Path]:
-    """What killed processes left in `folder`. Remove it only when no other process can be writing there."""
+    """What killed processes left in `folder`."""
     return sorted(folder.glob(f".partial-{'[0-9a-f]' * 32}"))
+
+
+def remove_unfinished_writes(folder: Path) -> None:
+    """Only for a folder that no other process can be writing to."""
+    for leftover in unfinished_writes(folder):
+        shutil.rmtree(leftover)
 
 
 @contextmanager

@@ -5,7 +5,6 @@ Each step before the run's own model has a folder of its name within it. The run
 
 import json
 import logging
-import shutil
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -18,7 +17,7 @@ from filelock import FileLock, Timeout
 
 from bert_hf import model
 from bert_hf.errors import InputError
-from bert_hf.files.atomic import atomic_write, unfinished_writes
+from bert_hf.files.atomic import atomic_write, remove_unfinished_writes
 from bert_hf.files.own_files import OwnFiles
 from bert_hf.runs import migrations
 from bert_hf.runs.identity import differences
@@ -147,8 +146,7 @@ class RunFolder:
         with stopping_if_unwritable():
             steps = list(self.steps) if self.record else []
             for step in ("", *steps):
-                for leftover in unfinished_writes(self.path / step):
-                    shutil.rmtree(leftover)
+                remove_unfinished_writes(self.path / step)
                 if self.files_of(step).hashes:
                     self.files_of(step).save()
             if self.record and self.record["id"] != start.run_id:

@@ -2,9 +2,8 @@
 
 import os
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import datasets
 import numpy as np
@@ -12,6 +11,8 @@ import torch
 from accelerate.state import AcceleratorState, GradientState, PartialState
 from transformers.utils import is_in_notebook
 from transformers.utils import logging as transformers_logging
+
+from bert_hf.convert.loading import hidden_bar
 
 
 @contextmanager
@@ -30,7 +31,7 @@ def process_left_as_found() -> Iterator[None]:
             undo.callback(setattr, switches, name, getattr(switches, name))
         undo.callback(transformers_logging.set_verbosity, transformers_logging.get_verbosity())
         # The bars of loading and saving weights would stand between the run's own lines.
-        undo.callback(transformers_logging.set_tqdm_hook, transformers_logging.set_tqdm_hook(_hidden_bar))
+        undo.callback(transformers_logging.set_tqdm_hook, transformers_logging.set_tqdm_hook(hidden_bar))
         if is_in_notebook() and datasets.is_progress_bar_enabled():  # there each bar stays, and one is enough
             datasets.disable_progress_bars()
             undo.callback(datasets.enable_progress_bars)
@@ -46,7 +47,3 @@ def _restore(mapping: dict | os._Environ, earlier: dict) -> None:
     for key in mapping.keys() - earlier.keys():
         del mapping[key]
     mapping.update(earlier)
-
-
-def _hidden_bar(bar: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
-    return bar(*args, **kwargs | {"disable": True})

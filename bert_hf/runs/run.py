@@ -29,9 +29,8 @@ from bert_hf.inference.plots import plot_losses
 from bert_hf.inference.runner import Runner
 from bert_hf.model import BertHFModel
 from bert_hf.recipes import with_recipe
-from bert_hf.runs.choices import Choices
 from bert_hf.runs.folder import MODEL_FILES, RESULTS, WEIGHTS, RunFolder
-from bert_hf.runs.identity import given_settings, own_settings, vocabulary_digest
+from bert_hf.runs.identity import Choices, given_settings, own_settings, vocabulary_digest
 from bert_hf.runs.process_state import process_left_as_found
 from bert_hf.training.arguments import check_options
 from bert_hf.training.processes import Processes

@@ -1,4 +1,4 @@
-"""When to log, save and stop: by the clock, by progress and on a signal, with all processes agreeing."""
+"""When to log, save and stop: by the clock, by progress and on a signal. And the bar that shows that progress."""
 
 import signal
 import statistics

@@ -8,7 +8,7 @@ import pytest
 from bert_hf.arguments import PretrainArguments
 from bert_hf.data.ragged import IGNORED
 from bert_hf.errors import InputError
-from bert_hf.runs.choices import Choices
+from bert_hf.runs.identity import Choices
 from bert_hf.tasks.pretraining.data import Corpora, PretrainingData
 from bert_hf.tasks.pretraining.start import choose_tokenizer
 from tests.support import CASES, finish, start
@@ -126,7 +126,7 @@ def test_long_lines_are_split_and_lose_nothing(tmp_path, objective):
 @pytest.mark.parametrize("kind", ["wordpiece", "bpe", "lossless"])
 def test_reading_a_line_in_parts_changes_no_token(corpus, kind, monkeypatch):
     whole = trained_on(prepare(corpus, tokenizer_type=kind, whole_word_mask=True)[1])
-    monkeypatch.setattr("bert_hf.data.cache._VERSION", 0)
+    monkeypatch.setattr("bert_hf.files.cache._VERSION", 0)
     monkeypatch.setattr("bert_hf.data.long_lines._PART_CHARACTERS", 20)
     monkeypatch.setattr("bert_hf.data.long_lines._GROUP_CHARACTERS", 50)
     np.testing.assert_equal(

@@ -319,7 +319,7 @@ def test_cache_follows_content(save, monkeypatch):
 def test_cache_of_a_killed_run_is_not_trusted(save, tmp_path):
     source = save("a.txt", "one\n")
     read_corpus(source)
-    [rows] = tmp_path.glob("cache/**/rows.arrow")
+    [rows] = tmp_path.glob("cache/**/*.arrow/*.arrow")
     rows.rename(rows.with_suffix(".unfinished")).write_bytes(b"half")
     assert documents(source) == [("one", 0, False)]
 
@@ -380,16 +380,20 @@ def test_totals_row_is_skipped_or_named(save):
     assert labelled(save("c.csv", "text,label\na,x\nb,y\nSubtotal,2\ntotal,z\n"))[2:] == [("total", "z")]
 
 
-@pytest.mark.parametrize("name", ["rows.arrow", "details.json"])
+@pytest.mark.parametrize("name", ["*.arrow", "hash"])
 @pytest.mark.parametrize(
     "damage",
-    [lambda whole: b"", lambda whole: whole[:-8], lambda whole: re.sub(b"line 7|skipped", bytes(6), whole)],
+    [
+        lambda whole: b"",
+        lambda whole: whole[:-8],
+        lambda whole: re.sub(b"line 7|skipped|^[0-9a-f]{6}", bytes(6), whole),
+    ],
     ids=["emptied", "cut short", "zeroed"],
 )
 def test_a_damaged_cache_is_rebuilt(save, tmp_path, name, damage):
     source = save("a.txt", "".join(f"line {n}\n" for n in range(500)))
     expected = documents(source)
-    [path] = tmp_path.glob(f"cache/**/{name}")
+    [path] = tmp_path.glob(f"cache/**/*.arrow/{name}")
     whole = path.read_bytes()
     path.write_bytes(damage(whole))
     assert documents(source) == expected
@@ -399,7 +403,7 @@ def test_a_damaged_cache_is_rebuilt(save, tmp_path, name, damage):
 def test_a_cache_write_error_names_file_and_cause(save, tmp_path):
     source = save("a.txt", "".join(f"line {n}\n" for n in range(5000)))
     [message] = run_with_a_full_disk(f"read_corpus(Source({source.files}))", 2000).splitlines()
-    assert re.match("Cannot write .*rows.arrow: File too large.*HF_DATASETS_CACHE", message)
+    assert re.match("Cannot write .*arrow: File too large.*HF_DATASETS_CACHE", message)
     (tmp_path / "cache").write_text("a file")
     with pytest.raises(OSError, match="Cannot write .*cache.*HF_DATASETS_CACHE"):
         read_corpus(source)

@@ -10,9 +10,9 @@ import pytest
 from tokenizers import AddedToken
 from transformers import AutoTokenizer
 
-from bert_hf.data.cache import digest
 from bert_hf.data.long_lines import ends_of
 from bert_hf.data.tokenizer import portable_copy, text_backend
+from bert_hf.files.cache import digest
 from bert_hf.tasks.pretraining.tokenizer_training import TokenizerSettings, train_tokenizer
 from tests.support import CASES, ROOT
 

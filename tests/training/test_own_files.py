@@ -173,7 +173,7 @@ def test_a_finished_run_without_its_weights_is_noticed(tmp_path, corpus):
 def test_a_damaged_cache_is_rebuilt(tmp_path, corpus, monkeypatch, damage):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     pretrain_tiny(corpus, tmp_path / "first")
-    cached = [path for path in (tmp_path / "cache").rglob("*") if path.suffix in (".arrow", ".json")]
+    cached = [path for path in (tmp_path / "cache").rglob("*.*/*") if path.suffix in (".arrow", ".json")]
     assert len(cached) >= 4
     for path in cached:
         damage(path)

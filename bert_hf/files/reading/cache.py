@@ -1,16 +1,15 @@
 """Rows kept as a memory-mapped Arrow file, found again by the content that they were read from."""
 
 import json
-import shutil
+from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import pyarrow as pa
 import xxhash
 
-from bert_hf.errors import WriteError
-from bert_hf.files.atomic import atomic_write, unfinished_writes
 from bert_hf.files.own_files import file_hash
 from bert_hf.files.reading.files import format_suffix, reporting_read_errors
 from bert_hf.files.reading.finding import cornell_copies
@@ -18,59 +17,37 @@ from bert_hf.files.reading.shard import Shard
 from bert_hf.files.reading.source import Source
 from bert_hf.files.reading.typed_tables import loaded_shard
 
-_VERSION = 5  # raise it whenever the same files would be read differently
-_ROWS, _DETAILS = "rows.arrow", "details.json"
 
+class Reader(ABC):
+    """Streams a source's rows once, and counts what it passes over."""
 
-class Reader(Protocol):
     schema: pa.Schema
 
+    def __init__(self, source: Source) -> None:
+        self.source, self.skipped = source, Counter(source.found.skipped)
+        self.learnt: dict[str, Any] = {}  # besides the rows; complete once those are spent
+
+    @abstractmethod
     def batches(self) -> Iterator[dict[str, list[Any]]]: ...
 
     def details(self) -> dict[str, Any]:
-        """What was learnt on the way, once the batches are spent."""
+        return {"skipped": dict(+self.skipped), **self.learnt}
 
 
 def cached_rows(source: Source, options: list[Any], make_reader: Callable[[], Reader]) -> dict[str, Any]:
     """The reader's details, with its rows as `dataset` and their hash as `fingerprint`."""
-    import datasets
-    from filelock import FileLock
+    import datasets  # it takes a second, and `inspect` needs no cache
 
-    folder = Path(datasets.config.HF_DATASETS_CACHE, "bert_hf", _key(source, options))
-    mend = "HF_DATASETS_CACHE moves the cache to another folder."
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / "lock"):
-            details = _details_if_whole(folder) or _build(folder, make_reader())
-    except WriteError as error:
-        raise WriteError(f"{error} {mend}") from error
-    except OSError as error:
-        raise WriteError(f"Cannot write {folder}: {error.strerror or error}. {mend}") from error
-    table = datasets.table.MemoryMappedTable.from_file(str(folder / _ROWS))
+    from bert_hf.files.cache import cached_file, digest
+
+    path = str(cached_file(f"{digest(options, _contents(source))}.arrow", lambda path: _write(make_reader(), path)))
+    *_, (_, ending) = pa.ipc.open_stream(pa.memory_map(path)).iter_batches_with_custom_metadata()
+    details, table = json.loads(ending["details"]), datasets.table.MemoryMappedTable.from_file(path)
     return {"dataset": datasets.Dataset(table, fingerprint=details["fingerprint"]), **details}
 
 
-def _details_if_whole(folder: Path) -> dict[str, Any] | None:
-    """Checks the rows by their content: Arrow reads zeroed bytes, or a file cut between two batches, without a word."""
-    try:
-        details = json.loads((folder / _DETAILS).read_bytes())
-        return details if details.pop("rows_hash") == file_hash(folder / _ROWS) else None
-    except (OSError, ValueError, KeyError):
-        return None
-
-
-def _build(folder: Path, reader: Reader) -> dict[str, Any]:
-    for leftover in unfinished_writes(folder):
-        shutil.rmtree(leftover)
-    with atomic_write(folder / _ROWS) as path:
-        details = {"fingerprint": _write(reader, path), **reader.details()}
-        rows_hash = file_hash(path)
-    with atomic_write(folder / _DETAILS) as path:
-        path.write_text(json.dumps(details | {"rows_hash": rows_hash}))
-    return details
-
-
-def _key(source: Source, options: list[Any]) -> str:
+def _contents(source: Source) -> list[Any]:
+    """All that decides which rows the source has."""
     contents: list[Any] = []
     for origin in source.origins():
         if isinstance(origin, Path) and origin.is_file():
@@ -84,28 +61,28 @@ def _key(source: Source, options: list[Any]) -> str:
             dataset = source.dataset(origin)
             files = [file_hash(Path(file["filename"])) for file in dataset.cache_files]
             contents.append([repr(dataset.features), files or dataset._fingerprint])
-    cornell_count = len(cornell_copies(source.paths()))
-    settings = [_VERSION, options, source.encoding, source.column_names, source.found.skipped, cornell_count]
-    return xxhash.xxh3_128_hexdigest(json.dumps([settings, contents]).encode())
+    return [contents, source.encoding, source.column_names, source.found.skipped, len(cornell_copies(source.paths()))]
 
 
 def _rows_hash(shard: Shard) -> str:
     """A DataFrame may have been changed in place, and a Dataset's files say nothing of `select` or `rename_column`."""
-    digest = xxhash.xxh3_128(ascii([shard.columns, shard.class_names]).encode())
+    state = xxhash.xxh3_128(ascii([shard.columns, shard.class_names]).encode())
     for _, cells in shard.rows():
-        digest.update(ascii(cells).encode())
-    return digest.hexdigest()
+        state.update(ascii(cells).encode())
+    return state.hexdigest()
 
 
-def _write(reader: Reader, path: Path) -> str:
-    """Returns a hash of the rows themselves, which compressing a file or changing its line ends leaves as it was.
+def _write(reader: Reader, path: Path) -> None:
+    """The details go with a last, empty batch. Their fingerprint is of the rows, whatever file those came from.
 
     A run records this fingerprint and resumes only if it is the same, so the way it is computed must never change.
     """
-    digests = {name: xxhash.xxh3_128() for name in reader.schema.names}
+    states = {name: xxhash.xxh3_128() for name in reader.schema.names}
     with path.open("wb") as file, pa.ipc.new_stream(file, reader.schema) as writer:
         for batch in reader.batches():
             writer.write_batch(pa.RecordBatch.from_pydict(batch, reader.schema))
-            for name, digest in digests.items():
-                digest.update("\0".join([*map(str, batch[name]), ""]).encode())
-    return xxhash.xxh3_64_hexdigest(b"".join(digest.digest() for digest in digests.values()))
+            for name, state in states.items():
+                state.update("\0".join([*map(str, batch[name]), ""]).encode())
+        fingerprint = xxhash.xxh3_64_hexdigest(b"".join(state.digest() for state in states.values()))
+        details = json.dumps(reader.details() | {"fingerprint": fingerprint})
+        writer.write_batch(pa.RecordBatch.from_pylist([], reader.schema), custom_metadata={"details": details})

@@ -1,4 +1,4 @@
-"""Text files whose labels are in their paths: a folder for each class, or a file for each class."""
+"""Labelled text files that have no columns: a folder for each class, a file for each class, or fastText's lines."""
 
 import os
 import re

@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow as pa
 
 from bert_hf.errors import InputError
-from bert_hf.files.reading.cache import cached_rows
+from bert_hf.files.reading.cache import Reader, cached_rows
 from bert_hf.files.reading.cells import cell_text
 from bert_hf.files.reading.columns import find_text_columns
 from bert_hf.files.reading.files import first_line, line_blocks, read_lines
@@ -40,18 +40,14 @@ def read_corpus(source: Source, text_column: str | None = None) -> Corpus:
     return Corpus(**cached_rows(source, ["corpus", text_column], lambda: CorpusReader(source, text_column)))
 
 
-class CorpusReader:
+class CorpusReader(Reader):
     """Streams the rows of a corpus, once."""
 
     schema = pa.schema({"text": pa.string(), "document": pa.int64(), "follows": pa.bool_()})
 
     def __init__(self, source: Source, text_column: str | None) -> None:
-        self.source = source
+        super().__init__(source)
         self.names = [text_column] if text_column else []
-        self.skipped = Counter(source.found.skipped)
-
-    def details(self) -> dict[str, Any]:
-        return {"skipped": dict(+self.skipped)}
 
     def batches(self) -> Iterator[dict[str, list[Any]]]:
         document = -1

@@ -1,8 +1,7 @@
-"""Labelled texts and pairs, for classification and regression."""
+"""Texts and pairs, with their labels or without."""
 
 import re
 from bisect import bisect_right
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from bert_hf.errors import InputError
-from bert_hf.files.reading.cache import cached_rows
+from bert_hf.files.reading.cache import Reader, cached_rows
 from bert_hf.files.reading.cells import NUMBER, cell_list, cell_text, label_spellings
 from bert_hf.files.reading.class_layouts import find_class_layout
 from bert_hf.files.reading.columns import (
@@ -69,11 +68,11 @@ def read_examples(
     return Examples(**found, file_names=[str(origin) for origin in source.origins()])
 
 
-class ExampleReader:
+class ExampleReader(Reader):
     """Streams the rows that have both a text and a label, once."""
 
     def __init__(self, source: Source, text_columns: Sequence[str] | None, label_column: str | None) -> None:
-        self.source = source
+        super().__init__(source)
         self.layout = find_class_layout(source, label_column)
         self.table = open_labelled_table(source, text_columns or (), label_column, self.layout)
         if self.layout:  # its columns are known, and its first file may be empty
@@ -86,19 +85,8 @@ class ExampleReader:
         self.class_names = self._declared_classes()
         texts = dict.fromkeys(("text", "text_pair")[: len(self.text_columns)], pa.string())
         self.schema = pa.schema({**texts, "label": pa.list_(pa.string()), "row": pa.int64()})
-        self.skipped = Counter(source.found.skipped)
-        self.has_label_lists = False
-        self.file_ends: list[int] = []
-
-    def details(self) -> dict[str, Any]:
-        return {
-            "text_columns": self.text_columns,
-            "label_column": self.label_column,
-            "skipped": dict(+self.skipped),
-            "has_label_lists": self.has_label_lists,
-            "file_ends": self.file_ends,
-            "class_names": self.class_names,
-        }
+        self.learnt = {name: getattr(self, name) for name in ("text_columns", "label_column", "class_names")}
+        self.learnt |= {"has_label_lists": False, "file_ends": []}
 
     def batches(self) -> Iterator[dict[str, list[Any]]]:
         return column_batches(self.schema.names, (cells for _, cells in self.rows()))
@@ -110,7 +98,7 @@ class ExampleReader:
             for example in self._examples(shard):
                 count += 1
                 yield shard.name, example
-            self.file_ends.append(count)
+            self.learnt["file_ends"].append(count)
         # A ClassLabel column of nothing but -1 is no mistake: its labels are withheld, and the caller may skip it.
         if not count and not (self.class_names and self.skipped["rows with no label"]):
             raise InputError(
@@ -144,7 +132,7 @@ class ExampleReader:
                 continue
             possible_totals = number if may_be_totals else None
             seen_labels.update(labels)
-            self.has_label_lists |= listed is not None
+            self.learnt["has_label_lists"] |= listed is not None
             yield *texts, labels, number
         if possible_totals:  # where the labels are numbers, only the user can tell it from data
             raise InputError(
@@ -177,15 +165,13 @@ def read_texts(source: Source, usual_columns: Sequence[str]) -> Examples:
     return Examples(**found, label_column="", has_label_lists=False, file_names=[], file_ends=[])
 
 
-class _TextReader:
+class _TextReader(Reader):
     def __init__(self, source: Source, usual_columns: Sequence[str]) -> None:
-        self.source, self.table = source, open_table(source, usual_columns)
+        super().__init__(source)
+        self.table = open_table(source, usual_columns)
         self.columns = find_text_columns(self.table, None, usual_columns, len(usual_columns))
         self.schema = pa.schema(dict.fromkeys(("text", "text_pair")[: len(self.columns)], pa.string()))
-        self.skipped = Counter(source.found.skipped)
-
-    def details(self) -> dict[str, Any]:
-        return {"text_columns": self.columns, "skipped": dict(+self.skipped)}
+        self.learnt = {"text_columns": self.columns}
 
     def batches(self) -> Iterator[dict[str, list[Any]]]:
         return column_batches(self.schema.names, self._rows())

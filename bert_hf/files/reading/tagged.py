@@ -1,6 +1,5 @@
 """Sentences with a tag for each word: CoNLL files, and tables whose cells are lists."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from bert_hf.errors import InputError
-from bert_hf.files.reading.cache import cached_rows
+from bert_hf.files.reading.cache import Reader, cached_rows
 from bert_hf.files.reading.cells import cell_list, cell_text
 from bert_hf.files.reading.columns import LABEL_FLAG, TEXT_FLAG
 from bert_hf.files.reading.conll import Sentence, conll_sentences
@@ -44,18 +43,14 @@ def looks_tagged(source: Source) -> bool:
     )
 
 
-class TaggedReader:
+class TaggedReader(Reader):
     schema = pa.schema(
         {"text": pa.string(), "words": pa.list_(pa.string()), "tags": pa.list_(pa.string()), "row": pa.int64()}
     )
 
     def __init__(self, source: Source, word_column: str | None, tag_column: str | None) -> None:
-        self.source, self.word_column, self.tag_column = source, word_column, tag_column
-        self.skipped = Counter(source.found.skipped)
-        self.file_ends: list[int] = []
-
-    def details(self) -> dict[str, Any]:
-        return {"skipped": dict(+self.skipped), "file_ends": self.file_ends}
+        super().__init__(source)
+        self.word_column, self.tag_column, self.learnt = word_column, tag_column, {"file_ends": []}
 
     def batches(self) -> Iterator[dict[str, list[Any]]]:
         return column_batches(self.schema.names, self._rows())
@@ -76,7 +71,7 @@ class TaggedReader:
                 if words:
                     count += 1
                     yield " ".join(words), words, tags, number
-            self.file_ends.append(count)
+            self.learnt["file_ends"].append(count)
         if not count:
             raise InputError(f"{self.source}: no row has words.")
 

@@ -1,4 +1,4 @@
-"""The rows of a Parquet file or a `datasets.Dataset`, with class numbers turned into their names."""
+"""The rows of a Parquet file, a `datasets.Dataset` or a DataFrame. Class numbers are turned into their names."""
 
 import sys
 from collections.abc import Iterable, Iterator

@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 from transformers import PreTrainedTokenizerBase
 
-from bert_hf.data.cache import cached_map, digest
 from bert_hf.data.coverage import encode_ends, text_columns
 from bert_hf.data.ragged import RaggedColumn, flatten
 from bert_hf.data.rows import TokenizedRows, shortened
 from bert_hf.data.tokenizer import text_backend
+from bert_hf.files.cache import cached_map, digest
 from bert_hf.files.reading import Examples
 from bert_hf.model import BertHFConfig
 

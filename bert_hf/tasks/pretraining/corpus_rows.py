@@ -8,13 +8,12 @@ import numpy as np
 import pyarrow as pa
 from transformers import PreTrainedTokenizerBase
 
-from bert_hf.data.cache import cached_map, digest
-from bert_hf.data.collators import MaskingCollator, as_columns
-from bert_hf.data.masking import ordinary_tokens
+from bert_hf.data.collators import MaskingCollator, as_columns, ordinary_tokens
 from bert_hf.data.ragged import Samples, positions_in
 from bert_hf.data.randomness import draw_replies
 from bert_hf.data.rows import TokenizedRows
 from bert_hf.data.splits import subset
+from bert_hf.files.cache import cached_map, digest
 from bert_hf.model.truncation import fit_pair
 from bert_hf.tasks.pretraining.segments import Segments, unmarked
 

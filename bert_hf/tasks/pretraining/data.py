@@ -16,7 +16,7 @@ from bert_hf.data.tokenizer import pair_separators, text_backend
 from bert_hf.errors import InputError
 from bert_hf.files.reading import Corpus, read_corpus, stream_corpus
 from bert_hf.model import BertHFConfig
-from bert_hf.runs.choices import Choices
+from bert_hf.runs.identity import Choices
 from bert_hf.runs.run import Run
 from bert_hf.tasks.pretraining import defaults
 from bert_hf.tasks.pretraining.corpus_rows import CorpusRows

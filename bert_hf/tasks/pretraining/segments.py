@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 from tokenizers import Tokenizer
 
-from bert_hf.data.cache import cached_map, digest
 from bert_hf.data.long_lines import in_groups
 from bert_hf.data.ragged import RaggedColumn, flatten, positions_in, starts_of, to_arrow
 from bert_hf.data.randomness import draw, scramble
+from bert_hf.files.cache import cached_map, digest
 
 
 class Segments:

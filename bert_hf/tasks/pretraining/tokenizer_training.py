@@ -14,9 +14,9 @@ import pyarrow.compute as pc
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
-from bert_hf.data.cache import cached_file, digest, rows_per_batch
 from bert_hf.data.long_lines import in_groups
 from bert_hf.errors import InputError
+from bert_hf.files.cache import cached_file, digest, rows_per_batch
 
 logger = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""The tagger that a run starts from, and the settings that the user leaves open."""
+"""What a tagger's run starts from: its sentences, its model, and the settings that the user leaves open."""
 
 import logging
 from contextlib import suppress
@@ -8,20 +8,59 @@ import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase, set_seed
 
+from bert_hf.arguments import TagArguments
 from bert_hf.convert.configs import OF_TOKENS, head_of
 from bert_hf.convert.loading import load_config, load_model, load_tokenizer
 from bert_hf.convert.stock import stock_head_fields
 from bert_hf.convert.vocabulary import change_vocabulary
-from bert_hf.data.coverage import sample_lengths, with_missing_characters
+from bert_hf.data.coverage import sample_lengths, sample_of_texts, with_missing_characters
+from bert_hf.data.splits import hold_out_stratified, subset, text_ids
 from bert_hf.data.tokenizer import tokenizer_fields
 from bert_hf.errors import InputError
+from bert_hf.files.reading import read_tagged
 from bert_hf.model import BertHFConfig, BertHFForTokenClassification
 from bert_hf.runs.run import Run
 from bert_hf.tasks.configs import checked_length, own_tokenizer, tokenizer_to_save, usual_length
-from bert_hf.tasks.fine_tuning import fine_tuning_rate, tuning_settings
-from bert_hf.tasks.tagging.data import TaggedData
+from bert_hf.tasks.fine_tuning import fine_tuning_rate, fingerprints, sources, split_rows, tuning_settings
+from bert_hf.tasks.tagging.sentences import Sentences
+from bert_hf.tasks.tagging.tags import Tags, written_tags
 
 logger = logging.getLogger(__name__)
+
+
+class TaggedData:
+    """Reads the files. `true` has each one's tags, as a model learns them. `split` then gives each side its rows."""
+
+    def __init__(self, arguments: TagArguments) -> None:
+        columns = arguments.text_column_names, arguments.label_column_name
+        self.files = {name: read_tagged(source, *columns) for name, source in sources(arguments).items()}
+        self.fingerprints = fingerprints(self.files)
+        written = {name: written_tags(texts, arguments.tag_names) for name, texts in self.files.items()}
+        self.tags = Tags.fit(self.files["train"], written["train"])
+        self.true = {name: self.tags.checked(texts, written[name]) for name, texts in self.files.items()}
+
+    def split(self, run: Run) -> None:
+        training, has_tag = self.files["train"], {}
+        for name, tags in self.true.items():  # so that each tag is on both sides
+            has_tag[name] = np.zeros((len(tags), len(self.tags.names)), bool)
+            has_tag[name][np.arange(len(tags)).repeat(list(map(len, tags))), self.tags.numbers(tags)] = True
+
+        def hold_out() -> np.ndarray:
+            ids = text_ids(training.dataset, training.fingerprint)
+            return hold_out_stratified(ids, has_tag["train"], run.arguments.validation_split_percentage, run.data_seed)
+
+        self.splits, self.report = split_rows(
+            run, self.files, has_tag, hold_out, lambda rows, _, most, seed: subset(rows, most, seed)
+        )
+        self.training_rows = self.splits["train"][1]
+        self.sample = sample_of_texts(training.dataset, self.training_rows)
+
+    def sentences(self, tags: Tags) -> dict[str, Sentences]:
+        """Of each split, for a model with these `tags`."""
+        return {
+            split: Sentences(self.files[name], rows, [self.true[name][row] for row in rows], tags)
+            for split, (name, rows) in self.splits.items()
+        }
 
 
 def starting_tagger(run: Run, data: TaggedData) -> tuple[BertHFForTokenClassification, PreTrainedTokenizerBase]:

@@ -1,7 +1,7 @@
 """One batch's forward and backward pass, into gradient buffers that last for the whole run."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -13,14 +13,14 @@ from torch import Tensor, nn
 
 from bert_hf.devices import autocast
 from bert_hf.inference.operators import private_operators
-from bert_hf.model.layers import Embeddings
-from bert_hf.training.fast.compiling import compile_blocks, restore_blocks
+from bert_hf.model.layers import Block, Embeddings
 from bert_hf.training.fast.graphs import Replayer
 from bert_hf.training.objectives import Objective
 
 logger = logging.getLogger(__name__)
 _MOST_OVERFLOWS_IN_A_ROW = 30
 _OVERLAPPING_BUCKETS = 8
+_COMPILED_PARTS = ("project", "mix")
 
 
 @dataclass
@@ -234,3 +234,29 @@ class Gradients(nn.Module):
         parts = parts.where(is_finite, 0)
         torch.sum(parts, 0, out=self.latest)
         self.totals += parts
+
+
+def _call_compiled(compiled: Callable, plain: Callable, block: Block, *tensors: torch.Tensor | None) -> Any:
+    if not block.training:  # evaluation is too short to repay a second compilation
+        return plain(block, *tensors)
+    for tensor in tensors:
+        if tensor is not None:
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    return compiled(block, *tensors)
+
+
+def compile_blocks(model: nn.Module) -> None:
+    """Once, for all layers and batch shapes: far quicker than compiling the model."""
+    for name in _COMPILED_PARTS:
+        plain = getattr(Block, name)
+        compiled = torch.compile(plain, fullgraph=True)
+        for block in model.modules():
+            if isinstance(block, Block):
+                setattr(block, name, partial(_call_compiled, compiled, plain, block))
+
+
+def restore_blocks(model: nn.Module) -> None:
+    for block in model.modules():
+        if isinstance(block, Block):
+            for name in _COMPILED_PARTS:
+                block.__dict__.pop(name, None)

@@ -1,4 +1,4 @@
-"""A classifier's loss."""
+"""The losses of fine-tuning: a classifier's and a tagger's."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,9 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 from transformers.modeling_outputs import SequenceClassifierOutput
 
+from bert_hf.data.ragged import IGNORED
 from bert_hf.model.losses import label_losses
+from bert_hf.model.packed import token_owners
 from bert_hf.training.objectives.base import Batch, Objective
 
 
@@ -62,3 +65,31 @@ class LabelLoss(Objective):
         # It returns a mean, whether it divides by the count that it is given or by the batch's own.
         outputs = SequenceClassifierOutput(logits=logits.float())
         return self.function(outputs, labels, num_items_in_batch=len(labels)) * len(labels)
+
+
+class TagLoss(Objective):
+    """Cross-entropy at the tokens that have a label. Its predictions are their logits, [tokens, labels], in order.
+
+    Args:
+        label_smoothing: As `label_smoothing_factor`. It applies to training alone.
+    """
+
+    names = ("loss",)
+
+    def __init__(self, label_smoothing: float = 0.0) -> None:
+        super().__init__()
+        self.label_smoothing = label_smoothing
+
+    def counts(self, batch: dict[str, np.ndarray]) -> dict[str, float]:
+        return {"loss": float(np.count_nonzero(batch["labels"] != IGNORED))}
+
+    def forward(self, model: Any, batch: Batch) -> dict[str, Tensor]:
+        logits, labels = model.tag_packed(batch).float(), batch["labels"][0]
+        return {"loss": functional.cross_entropy(logits, labels, reduction="sum", label_smoothing=self.label_smoothing)}
+
+    def evaluate(self, model: Any, batch: Batch, with_predictions: bool) -> tuple[dict[str, Tensor], Batch]:
+        real = batch["labels"][0] != IGNORED
+        logits, labels = model.tag_packed(batch)[real].float(), batch["labels"][0, real]
+        samples = token_owners(batch)[0][batch["target_positions"][real]]
+        predicted = {"predictions": logits, "labels": labels, "indices": batch["indices"][samples]}
+        return {"loss": functional.cross_entropy(logits, labels, reduction="sum")}, predicted

@@ -1,4 +1,4 @@
-"""Prepared data is cached under a hash of all that it depends on."""
+"""What was read or prepared is cached under a hash of all that it depends on."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -9,10 +9,10 @@ import xxhash
 from filelock import FileLock
 
 from bert_hf.errors import WriteError
-from bert_hf.files.atomic import atomic_write
+from bert_hf.files.atomic import atomic_write, remove_unfinished_writes
 from bert_hf.files.own_files import file_hash
 
-_VERSION = 2  # raise it when the same inputs come to give other prepared data
+_VERSION = 6  # raise it when the same inputs come to be read or prepared differently
 _BATCH_BYTES = 2_000_000
 
 
@@ -27,19 +27,20 @@ def digest(*parts: object) -> str:
 
 def cached_file(name: str, write: Callable[[Path], object]) -> Path:
     """The cache's file of this name. `write` makes it if it is missing, or is no longer what was written."""
-    folder = Path(datasets.config.HF_DATASETS_CACHE, "bert_hf", f"prepared-{_VERSION}")
-    path, seal = folder / name, folder / f"{name}.hash"
+    folder = Path(datasets.config.HF_DATASETS_CACHE, "bert_hf", f"version-{_VERSION}", name)
+    path, seal = folder / name, folder / "hash"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / f"{name}.lock").acquire()
+        with FileLock(folder / "lock"):
+            # Checked by content: Arrow reads zeroed bytes, or a file cut between two batches, without a word.
+            if not seal.exists() or seal.read_bytes() != str(file_hash(path)).encode():
+                remove_unfinished_writes(folder)
+                with atomic_write(path) as unfinished:
+                    write(unfinished)
+                seal.write_text(str(file_hash(path)))
     except OSError as error:
-        raise WriteError(f"Cannot write {path}: {error.strerror}. Set HF_DATASETS_CACHE to another folder.") from error
-    with lock:
-        if not seal.exists() or seal.read_bytes() != str(file_hash(path)).encode():
-            with atomic_write(path) as unfinished:
-                write(unfinished)
-            with atomic_write(seal) as unfinished:
-                unfinished.write_text(str(file_hash(path)))
+        cause = error if isinstance(error, WriteError) else f"Cannot write {path}: {error.strerror or error}."
+        raise WriteError(f"{cause} HF_DATASETS_CACHE moves the cache to another folder.") from error
     return path
 
 
