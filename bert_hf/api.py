@@ -8,7 +8,7 @@ import logging
 import os
 import re
 import reprlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
@@ -28,6 +28,7 @@ from bert_hf.arguments import (
 from bert_hf.convert.configs import head_of
 from bert_hf.convert.padded import PaddedModel
 from bert_hf.errors import InputError
+from bert_hf.files.reading.cells import plain_cell
 from bert_hf.flags import check_value
 from bert_hf.inference.predictor import AnswerOptions, Predictor, as_rows
 from bert_hf.inference.scores import scored_split, shown
@@ -87,7 +88,9 @@ class TrainedModel:
             is_pair = (
                 isinstance(texts, tuple) and self._predictor.column_count(texts) == 2 and isinstance(texts[0], str)
             )
-            is_single = is_pair or isinstance(texts, str) or _is_mapping(texts) and isinstance(texts.get("text"), str)
+            is_many = isinstance(texts, Iterable | os.PathLike) or _is_table(texts)
+            is_one_row = _is_mapping(texts) and isinstance(texts.get("text"), str)
+            is_single = is_pair or is_one_row or isinstance(texts, str | bytes) or not is_many
             if not is_single and (_is_table(texts) or _is_mapping(texts) or isinstance(texts, os.PathLike)):
                 arguments = _arguments(FileArguments, flags)
                 answered = self._predictor.answer_table(
@@ -120,7 +123,7 @@ class TrainedModel:
 
 def _describing[**P, R](kind: type) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Adds each named keyword to the function's docstring, in the words of its flag, so that those stand once."""
-    descriptions = {field.name: field.metadata.get("help") for field in fields(kind)}
+    descriptions = {field.name: field.metadata.get("help", "") for field in fields(kind)}
 
     def describe(function: Callable[P, R]) -> Callable[P, R]:
         names = [name for name in inspect.signature(function).parameters if descriptions.get(name)]
@@ -295,7 +298,7 @@ def _arguments(kind: type, flags: dict[str, Any], **data: Any) -> Any:
                 f"{name} is not a keyword of this function{f'; did you mean {guesses[0]}' if guesses else ''}."
             )
         if name.endswith("_file"):
-            values[name] = _data(value)
+            values[name] = _data(value, has_labels=name != "unlabelled_file")
         elif name in trainers:
             values.setdefault("training", {})[name] = value
         else:
@@ -310,26 +313,38 @@ def _flag_value(name: str, value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _data(given: Any) -> Any:
+def _data(given: Any, has_labels: bool = False) -> Any:
     """What the reader takes: names of files, a DataFrame, or a data set."""
     if given is None or isinstance(given, str | os.PathLike) or _is_table(given):
         return given
     import pandas
 
     if _is_mapping(given):
-        return pandas.DataFrame(dict(given))
-    items = list(given)
+        lengths = {name: len(cells) for name, cells in given.items()}
+        if len(set(lengths.values())) > 1:
+            raise InputError(f"The columns differ in length: {lengths}. Give each a cell for every row.")
+        return pandas.DataFrame(
+            {name: pandas.Series(plain_cell(list(cells)), dtype=object) for name, cells in given.items()}
+        )
+    items = list(map(plain_cell, given))
     if not items:
         raise InputError("The data is an empty list.")
     if all(map(_names_a_file, items)):
         return items
-    if _is_mapping(items[0]):
-        return pandas.DataFrame(items)
-    if not isinstance(items[0], list | tuple):
-        return pandas.DataFrame({"text": items})
-    if (columns := {2: ["text", "label"], 3: ["text", "text_pair", "label"]}.get(len(items[0]))) is None:
+    widths = [0 if _is_mapping(item) else len(item) if isinstance(item, list) else 1 for item in items]
+    if len(set(widths)) > 1:
+        odd = next(number for number, width in enumerate(widths, 1) if width != widths[0])
+        raise InputError(f"Item {odd} of the data has another form than the first. Give every item the same parts.")
+    layouts = {
+        0: None,
+        1: ["text"],
+        2: ["text", "label" if has_labels else "text_pair"],
+        3: ["text", "text_pair", "label"],
+    }
+    if widths[0] not in layouts:
         raise InputError("Each item must be a text, a dict, (text, label) or (text, text_pair, label).")
-    return pandas.DataFrame(items, columns=columns, dtype=object)
+    rows = [item if isinstance(item, list | Mapping) else [item] for item in items]
+    return pandas.DataFrame(rows, columns=layouts[widths[0]], dtype=object)
 
 
 def _names_a_file(item: Any) -> bool:

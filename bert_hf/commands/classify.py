@@ -17,7 +17,8 @@ from bert_hf.keywords import errors_naming
 from bert_hf.model import BertHFForSequenceClassification, BertHFModel
 from bert_hf.runs.fit import check_flags, fit
 from bert_hf.runs.run import Results, Run
-from bert_hf.tasks.classification import defaults, scoring, teaching
+from bert_hf.tasks import memory
+from bert_hf.tasks.classification import defaults, replay, scoring, teaching
 from bert_hf.tasks.classification.calibration import Calibrator
 from bert_hf.tasks.classification.data import LabelledData
 from bert_hf.tasks.classification.metrics import METRICS
@@ -42,7 +43,7 @@ def classify(arguments: ClassifyArguments, callbacks: list | None = None) -> Res
     """
     if arguments.max_unlabelled_samples and not arguments.unlabelled_file:
         raise InputError("--max_unlabelled_samples needs --unlabelled_file.")
-    with Run(arguments, callbacks, scoring.summarize, REPORT_FILES) as run:
+    with Run(arguments, callbacks, scoring.summarize, [*REPORT_FILES, memory.FILE]) as run:
         if not run.arguments.model_name_or_path:
             raise InputError("Name the encoder, such as --model_name_or_path google-bert/bert-base-uncased.")
         data = run.processes.in_turn(lambda: LabelledData(run.arguments))
@@ -63,7 +64,8 @@ def _train(run: Run, data: LabelledData) -> None:
     fits_head = run.choices.keep("fit_head", has_new_head and len(config.text_columns) == 1)
     smoothing = run.training.get("label_smoothing_factor", 0)
     objective = LabelLoss(data.weights, smoothing, as_margins=not arguments.class_weights)
-    calibrator = Calibrator.of(run.choices.keep("calibrate", True), config.problem_type, arguments.class_weights)
+    # Rows of a few classes cannot calibrate the others.
+    calibrator = Calibrator.of(run.choices.keep("calibrate", not data.replays), config, arguments.class_weights)
 
     # 2. Every mistake has been found by now, so the run takes its folder.
     settings = defaults.settings(run, config, rows["train"], fits_head)
@@ -83,11 +85,14 @@ def _train(run: Run, data: LabelledData) -> None:
 
     # 4. The probe: a linear model on the frozen encoder, cross-validated. It is the head that tuning starts from.
     probe = None
-    if fits_head or self_trains or data.has_few_labels:
+    if fits_head or self_trains or data.has_few_labels or data.replays:
         make_probe = partial(fit_probe, run, model, tokenizer, data, rows["train"], objective, has_new_head)
         probe = Probe(data.training, **run.timed(lambda: run.step("probe", make_probe)))
-        if fits_head:
+        if fits_head or data.replays:
             probe.set_head(model)
+        if data.replays:
+            logger.info("The data lacks some of the model's classes. The head keeps its earlier answers for those.")
+            objective = replay.ReplayLoss(objective, probe.replayed_features, probe.replayed_labels)
 
     def tune(tuned: BertHFForSequenceClassification, on: TokenizedRows, step: str = "") -> PackedTrainer:
         """Only the run's own model is validated. An earlier one has no rows but the probe's to be calibrated by."""
@@ -139,10 +144,13 @@ def _train(run: Run, data: LabelledData) -> None:
         logits = predict_logits(run.runner(model), rows["test"], tokenizer)
         scored["test"] = Scored(config, test, logits, config.threshold)
 
-    # 8. The scores beside those of TF-IDF and the teacher, the reports, and the saved model.
+    # 8. The scores beside those of TF-IDF and the teacher, the reports, and the saved model with its memory.
     scores = run.processes.on_main(lambda: scoring.all_scores(run, data, scored, probe, teacher))
 
     def write_reports(folder: Path) -> None:
+        earlier = data.memory if data.replays else {}
+        remembered = replay.to_remember(run.runner(model, shared=False), rows["train"], tokenizer, earlier)
+        memory.write(folder, seen=data.seen, **remembered)
         if split := scored_split(scores):
             scored[split].explain(folder)
 

@@ -12,7 +12,8 @@ from bert_hf.inference.scores import prefixed, score_table, scored_split, withou
 from bert_hf.keywords import errors_naming
 from bert_hf.runs.fit import check_flags, fit
 from bert_hf.runs.run import NOTHING_HELD_OUT, Results, Run
-from bert_hf.tasks.fine_tuning import mark_if_chosen, rows_scored
+from bert_hf.tasks import memory
+from bert_hf.tasks.fine_tuning import lines_on_seen_rows, mark_if_chosen, rows_scored
 from bert_hf.tasks.tagging.sentences import REPORT_FILES
 from bert_hf.tasks.tagging.start import TaggedData, starting_tagger, tagging_settings
 from bert_hf.tasks.tagging.tags import Tags
@@ -29,7 +30,7 @@ def tag(arguments: TagArguments, callbacks: list | None = None) -> Results:
 
     >>> tag(TagArguments(model_name_or_path="encoder", train_file=["train.conll"], output_dir="tagger"))
     """
-    with Run(arguments, callbacks, _summarize, REPORT_FILES) as run:
+    with Run(arguments, callbacks, _summarize, [*REPORT_FILES, memory.FILE]) as run:
         if not run.arguments.model_name_or_path:
             raise InputError("Name the encoder, such as --model_name_or_path google-bert/bert-base-cased.")
         data = run.processes.in_turn(lambda: TaggedData(run.arguments))
@@ -44,7 +45,7 @@ def _train(run: Run, data: TaggedData) -> None:
     model, tokenizer = run.processes.in_turn(lambda: starting_tagger(run, data))
     tags, length = Tags(model.config.label_names, model.config.strict_bio), model.config.max_seq_length
     splits, tokenize = data.sentences(tags), WordTokenizer(tokenizer, length)
-    rows = {split: sentences.tokenize(tokenize) for split, sentences in splits.items()}
+    rows = {split: sentences.tokenize(tokenize, split == "train") for split, sentences in splits.items()}
     report = data.report | Coverage.measure(tokenizer, data.sample).report()
 
     # 2. Every mistake has been found by now, so the run takes its folder.
@@ -75,13 +76,14 @@ def _train(run: Run, data: TaggedData) -> None:
 
     # 4. The scores, beside those of remembering each word's tag.
     scores, answers = trainer.training_figures | mark_if_chosen(run), {}
-    for split in [split for split in ("eval", "test") if split in splits]:
+    for split in sorted(splits.keys() & {"eval", "test"}):
         sentences, logits = splits[split], predict_logits(run.runner(model), rows[split], tokenizer)
         answers[split] = sentences.answers(logits)
         scores |= prefixed(split, sentences.loss(logits) | sentences.score(answers[split]))
         scores |= prefixed(f"{split}_baseline", sentences.score(sentences.remembered_from(splits["train"])))
 
     def write_reports(folder: Path) -> None:
+        memory.write(folder, seen=data.seen)
         if split := scored_split(report):
             splits[split].explain(answers[split], folder)
 
@@ -90,10 +92,10 @@ def _train(run: Run, data: TaggedData) -> None:
 
 def _summarize(results: Results) -> Summary:
     if (split := scored_split(results)) is None:
-        return Summary()
+        return Summary(lines_on_seen_rows(results))
     models = {split: "this model", f"{split}_baseline": "each word's commonest tag"}
     metrics = {"precision": "precision", "recall": "recall", "f1": "F1", "accuracy": "accuracy"}
-    lines = score_table(results, rows_scored(results, split), models, metrics)
+    lines = score_table(results, rows_scored(results, split), models, metrics) + lines_on_seen_rows(results)
     metric = "f1" if f"{split}_f1" in results else "accuracy"
     remark = (
         "This model does no better than remembering each word's commonest tag. Try more epochs, more data, or an "

@@ -18,7 +18,7 @@ from bert_hf.convert.loading import load_tokenizer
 from bert_hf.errors import InputError
 from bert_hf.files.atomic import unfinished_writes
 from bert_hf.files.own_files import LIST_NAME, OwnFiles
-from bert_hf.hub.card import CARD, PLOTS, with_usage
+from bert_hf.hub.card import CARD, PLOTS, with_usage, without_scores
 from bert_hf.hub.push import model_files
 from bert_hf.model import BertHFConfig
 
@@ -79,13 +79,13 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
-def copy_card(source: str, folder: Path, usage: str) -> None:
+def copy_card(source: str, folder: Path, usage: str, keeps_scores: bool = True) -> None:
     """The source's card and plots, with the export's own section on use."""
-    for name in (CARD, *PLOTS):
+    for name in (CARD, *(PLOTS if keeps_scores else ())):
         if path := cached_file(source, name, _raise_exceptions_for_missing_entries=False):
             shutil.copyfile(path, folder / name)
     card = (folder / CARD).read_text(encoding="utf-8") if (folder / CARD).exists() else ""
-    (folder / CARD).write_text(with_usage(card, usage), encoding="utf-8")
+    (folder / CARD).write_text(with_usage(card if keeps_scores else without_scores(card), usage), encoding="utf-8")
 
 
 @torch.no_grad()

@@ -1,10 +1,8 @@
 """Writes a classifier, a tagger or an encoder as one ONNX graph that takes any batch size and length."""
 
-import ast
 import io
 import logging
 import warnings
-from collections.abc import Callable
 from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
@@ -44,46 +42,43 @@ def export_onnx(name: str, folder: Path, in_int8: bool = False) -> tuple[str, fl
     config = {key: value for key, value in model.config.to_diff_dict().items() if key != "auto_map"}
     write_json(folder / "config.json", config | EXPORT_MARK)
     write_tokenizer(tokenizer, model.config, folder)
-    copy_card(name, folder, _usage(model, output))
+    copy_card(name, folder, _usage(model, output), keeps_scores=False)
 
     exported = OnnxModel(model.config, onnx_session(folder / "model.onnx"))
     difference = check(model, tokenizer, folder, lambda batch: [exported(batch)])
     if not in_int8:
         return f"ONNX ({output})", difference
-    layers = list(robust_layers(model, tokenizer, _as_onnx_runtime_rounds))
-    _quantize(folder / "model.onnx", layers)
+    layers = robust_layers(model, tokenizer, _Int8Linear)
+    for layer_name, layer in layers.items():
+        model.set_submodule(layer_name, layer)
+    (folder / "model.onnx.data").unlink(missing_ok=True)
+    _trace(model, output).save(folder / "model.onnx")
     return f"ONNX ({output}, with {len(layers)} linear layers in int8)", difference
 
 
-def _as_onnx_runtime_rounds(layer: nn.Linear) -> Callable[[Tensor], Tensor]:
-    """It gives a whole batch's inputs one scale, so more layers are too sensitive for it than for `Int8Linear`."""
-    steps = layer.weight.abs().amax(1, keepdim=True).clamp(min=1e-12) / 63
-    weight = (layer.weight / steps).round() * steps
+class _Int8Linear(nn.Module):
+    """As `Int8Linear`. ONNX Runtime's own quantiser gives a whole batch one scale, so its texts affect each other."""
 
-    def product(states: Tensor) -> Tensor:
-        step = (states.max().clamp(min=0) - states.min().clamp(max=0)) / 255
-        return nn.functional.linear((states / step).round() * step, weight, layer.bias)
+    def __init__(self, layer: nn.Linear) -> None:
+        super().__init__()
+        weight, self.bias = layer.weight.detach(), layer.bias
+        # Seven bits, since the file may be served on a CPU where eight would overflow.
+        self.steps = nn.Buffer(weight.abs().amax(1).clamp(min=1e-12) / 63)
+        self.weight = nn.Buffer((weight.T / self.steps).round().to(torch.int8).contiguous())
+        self.one, self.zero = nn.Buffer(torch.tensor(1.0)), nn.Buffer(torch.tensor(128, dtype=torch.uint8))
 
-    return product
-
-
-def _quantize(path: Path, layers: list[str]) -> None:
-    """Weights get seven bits, since the file may be served on a CPU where eight would overflow."""
-    import onnx
-    from onnxruntime.quantization import quantize_dynamic
-
-    graph = onnx.load(path)
-    del graph.graph.value_info[:]  # it has the weights' shapes, and the quantiser transposes those
-    nodes = [layer + ending for layer in layers for ending in ("", "_MatMul")]  # the second is what a Gemm becomes
-    data = path.with_name(f"{path.name}.data")
-    is_large = data.exists()
-    data.unlink(missing_ok=True)
-    logging.disable(logging.WARNING)  # its advice to prepare the graph first, which it gives to the root logger
-    try:
-        options = {"per_channel": True, "reduce_range": True, "use_external_data_format": is_large}
-        quantize_dynamic(graph, path, ["MatMul"], nodes_to_quantize=nodes or ["none"], **options)
-    finally:
-        logging.disable(logging.NOTSET)
+    def forward(self, states: Tensor) -> Tensor:
+        step = states.abs().amax(-1, keepdim=True).clamp(min=1e-12) / 127
+        if torch.onnx.is_in_onnx_export():
+            node, shape = torch.onnx.ops.symbolic, (*states.shape[:-1], len(self.steps))
+            rounded = node(
+                "QuantizeLinear", (states / step, self.one, self.zero), dtype=torch.uint8, shape=states.shape
+            )
+            product = node("MatMulInteger", (rounded, self.weight, self.zero), dtype=torch.int32, shape=shape).float()
+        else:
+            product = (states / step).round() @ self.weight.float()
+        product = product * self.steps * step
+        return product if self.bias is None else product + self.bias
 
 
 def _trace(model: PreTrainedModel, output: str) -> Any:
@@ -109,23 +104,12 @@ def _trace(model: PreTrainedModel, output: str) -> Any:
         raise InputError(f"This model cannot be written as ONNX ({cause}). Use its folder as it is.") from error
     finally:
         exporter_log.setLevel(level)
-    _name_products(program.model.graph, model)
     # Each node carries the stack trace that made it, with local paths in it.
     for graph in (program.model.graph, *program.model.functions.values()):
         graph.metadata_props.clear()
         for node in graph.all_nodes():
             node.metadata_props.clear()
     return program
-
-
-def _name_products(graph: Any, model: PreTrainedModel) -> None:
-    """A linear layer's node gets the layer's name, by which it can be chosen for int8."""
-    unnamed = {name for name, layer in model.named_modules() if isinstance(layer, nn.Linear)}
-    for node in graph:
-        scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
-        if node.op_type in ("MatMul", "Gemm") and (names := unnamed & {name.removeprefix("model.") for name in scopes}):
-            node.name = names.pop()
-            unnamed.remove(node.name)
 
 
 def _usage(model: PreTrainedModel, output: str) -> str:

@@ -45,6 +45,7 @@ class TokenizedRows:
     targets: RaggedColumn | None = None  # a label for each token, or IGNORED
     next_sentence_labels: np.ndarray | None = None
     window: int | None = None  # the tokens in a window, if long rows are read in windows
+    cut: int = 0  # how many of the rows were longer than their model reads
 
     def __post_init__(self) -> None:
         self.lengths = self.input_ids.lengths[self.numbers]

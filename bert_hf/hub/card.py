@@ -124,6 +124,11 @@ def with_usage(card: str, section: str) -> str:
     return replaced if found else f"{card.rstrip()}\n\n{section}\n".lstrip()
 
 
+def without_scores(card: str) -> str:
+    """For an export whose answers may differ from its source's."""
+    return re.sub(r"^## (Summary|Results)\n.*?(?=^## |\Z)|^\*\*[^\n]*\*\*\n\n", "", card, flags=re.S | re.M)
+
+
 def for_repo(card: str, repo_id: str, revision: str | None) -> str:
     """The card as it stands on the Hub, where its snippet names the repo."""
     if revision in (None, "main"):

@@ -1,5 +1,7 @@
 """A trained model with its tokenizer: what `bert_hf.load` returns, and what `predict` and `evaluate` run on."""
 
+import copy
+import itertools
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,9 +16,10 @@ from transformers import PreTrainedTokenizerBase
 
 from bert_hf.convert.int8 import with_int8_layers
 from bert_hf.devices import fast_dtype, keeping_freed_memory
-from bert_hf.errors import InputError
+from bert_hf.errors import InputError, closing_logger
 from bert_hf.files.own_files import OwnFiles
 from bert_hf.files.reading import Source, cell_text, find_text_columns, open_table
+from bert_hf.files.reading.cells import plain_cell
 from bert_hf.files.reading.shard import column_batches
 from bert_hf.files.writing import refuse_overwriting_inputs
 from bert_hf.inference.operators import ReorderedWeights
@@ -54,24 +57,25 @@ class Predictor(ABC):
         self.model, self.tokenizer = model, tokenizer
         self.columns: list[str] = model.config.text_columns or ["text"]
         self.runner = Runner(model, reordered=ReorderedWeights())  # whose model gives the answers
-        self._unchecked_against: Runner | None = None
+        self._is_unchecked = False
 
     def use_int8(self) -> None:
         """The first texts are then answered in fp32 too, and the log says how many answers differ."""
-        self._unchecked_against = Runner(self.model)
+        self._is_unchecked = True
         self.runner = Runner(with_int8_layers(self.model, self.tokenizer), fast_dtype(self.model.device))
 
     def _check_int8(self, texts: list[list[str]], found: list[Any], options: AnswerOptions) -> None:
-        exact, self._unchecked_against, fast = self._unchecked_against, None, self.runner
-        assert exact is not None
+        exact = copy.copy(self)  # other threads go on answering in int8 meanwhile
+        exact.runner, self._is_unchecked = Runner(self.model), False
         count = max(_FEWEST_CHECKED, _CHECKED_CHARACTERS * len(found) // sum(map(len, chain(*texts))))
         step = -(-len(found) // count)
-        try:
-            self.runner = exact
-            expected = self.answer(self.tokenize([column[::step] for column in texts]), options)["prediction"]
-        finally:
-            self.runner = fast
+        expected = exact.answer(self.tokenize([column[::step] for column in texts]), options)["prediction"]
         logger.info("In int8, %s, on a sample of your first texts.", changes(expected, found[::step]))
+
+    def say_if_cut(self, count: int) -> None:
+        if count:
+            message = "%d text(s) were longer than the %d tokens that this model reads, and were cut."
+            closing_logger.warning(message, count, self.model.config.longest_input)
 
     def column_count(self, given: Sequence[Any] | None) -> int:
         """How many texts a row has, where the user has named or passed those in `given`."""
@@ -94,19 +98,24 @@ class Predictor(ABC):
 
     def answer_texts(self, items: Iterable[Any], options: AnswerOptions) -> Iterator[tuple[Columns, Columns]]:
         """Like `answer_table`, for texts; or for pairs, each as two texts or as a dict of `text` and `text_pair`."""
-        first = list(islice(items := iter(items), 1))
+        first = list(islice(items := map(plain_cell, items), 1))
         columns = ["text", "text_pair"][: self.column_count(_parts(first[0]) if first else None)]
 
-        def cells(item: Any) -> Sequence[Any]:
+        def cells(item: Any, number: int) -> Sequence[Any]:
             if isinstance(item, Mapping):
-                item = [item[name] for name in (columns if "text" in item else self.columns) if name in item]
+                item = [
+                    plain_cell(item[name]) for name in (columns if "text" in item else self.columns) if name in item
+                ]
             item = item if isinstance(item, list | tuple) else [item]
             if len(item) != len(columns):
                 wanted = "pairs of texts" if len(columns) == 2 else "single texts"
-                raise InputError(f"This model reads {wanted}, and was given {len(item)} text(s) as one item.")
+                raise InputError(f"This model reads {wanted}, and was given {len(item)} text(s) as item {number}.")
+            if odd := [part for part in item if not isinstance(part, str | int | float | None)]:
+                raise InputError(f"Item {number} holds {type(odd[0]).__name__}, not text. Give strings.")
             return item
 
-        return self._answer_batches(column_batches(columns, map(cells, chain(first, items))), columns, options)
+        rows = map(cells, chain(first, items), itertools.count(1))
+        return self._answer_batches(column_batches(columns, rows), columns, options)
 
     def answer_table(
         self, source: Source, named: Sequence[str] | None, options: AnswerOptions
@@ -130,19 +139,20 @@ class Predictor(ABC):
             return batch, rows, texts, self.tokenize(texts) if rows else None
 
         # The next batch is read and tokenized while the model works on this one.
-        ready = next_tokenized()
+        ready, cut = next_tokenized(), 0
         is_large = ready is not None and len(ready[1]) > _FEW_TEXTS
         with ThreadPoolExecutor(1) as ahead, keeping_freed_memory(self.model.device) if is_large else nullcontext():
             while ready:
                 waiting = ahead.submit(next_tokenized)
                 batch, rows, texts, tokenized = ready
                 found = self.answer(tokenized, options) if rows else {"prediction": [], "score": []}
-                if rows and self._unchecked_against:
+                if rows and self._is_unchecked:
                     self._check_int8(texts, found["prediction"], options)
                 by_row = {name: dict(zip(rows, values, strict=True)) for name, values in found.items()}
                 count = len(batch[columns[0]])
                 yield batch, {name: [values.get(row) for row in range(count)] for name, values in by_row.items()}
-                ready = waiting.result()
+                ready, cut = waiting.result(), cut + getattr(tokenized, "cut", 0)
+        self.say_if_cut(cut)
 
 
 def report_folder(name: str | None, files: Sequence[str], source: Source) -> AbstractContextManager[Path | None]:

@@ -8,10 +8,14 @@ import numpy as np
 from transformers import EarlyStoppingCallback
 
 from bert_hf.arguments import FineTuningArguments
+from bert_hf.convert.configs import head_of
+from bert_hf.convert.loading import load_config
 from bert_hf.data.splits import hold_out_stratified, text_ids
 from bert_hf.files.reading import Source, Texts
+from bert_hf.inference.scores import Scores, scored_split
 from bert_hf.model import BertHFConfig
 from bert_hf.runs.run import Run
+from bert_hf.tasks import memory
 
 
 def sources(arguments: FineTuningArguments) -> dict[str, Source]:
@@ -41,11 +45,12 @@ def split_rows(
     labels: Mapping[str, np.ndarray],
     hold_out: Callable[[], np.ndarray],
     subset: Callable[[np.ndarray, np.ndarray, int | None, int], np.ndarray],
-) -> tuple[dict[str, tuple[str, np.ndarray]], dict[str, int]]:
-    """For each split that has rows, its file and its rows there; and the counts to report.
+) -> tuple[dict[str, tuple[str, np.ndarray]], dict[str, Any], np.ndarray]:
+    """For each split that has rows, its file and its rows there; the counts to report; and the new model's `seen`.
 
     The splits are `train`, `eval` and `test`. Rows that choose an epoch would flatter it, so where one is chosen, half
-    of the validation rows become the split `selection`, which is not scored.
+    of the validation rows become the split `selection`, which is not scored. Neither are rows that the model to start
+    from, or the teacher, has learned.
 
     Args:
         files: The data of `train`, and perhaps of `validation` and `test`. `labels` has each one's, a row for a text.
@@ -57,13 +62,17 @@ def split_rows(
     file_of = {"train": "train", "eval": "validation" if "validation" in files else "train", "test": "test"}
     most = {"train": arguments.max_train_samples, "eval": arguments.max_eval_samples, "test": None}
     holds_out = "validation" not in files and arguments.validation_split_percentage != 0
+    seen, is_known = seen_earlier(run)
+    is_seen = {name: np.isin(found, seen) for name, found in ids.items()}
 
     def choose(split: str) -> np.ndarray:
         name = file_of[split]
         rows = np.arange(len(ids[name]))
         if name == "train":
-            held = hold_out() if holds_out else np.zeros(len(rows), bool)
+            held = hold_out() & ~is_seen[name] if holds_out else np.zeros(len(rows), bool)
             rows = rows[held if split == "eval" else ~held]
+        else:
+            rows = rows[~is_seen[name]]
         return subset(rows, labels[name], most[split], run.data_seed)
 
     splits = {
@@ -84,7 +93,19 @@ def split_rows(
         report |= {f"skipped {kind}{reason}": count for reason, count in texts.skipped.items()}
         if name != "train":
             report[f"{name}_texts_also_in_train"] = int(np.isin(ids[name], ids["train"]).sum())
-    return {split: found for split, found in splits.items() if len(found[1])}, report
+        if is_seen[name].any():
+            report[f"{name}_texts_seen_earlier"] = int(is_seen[name].sum())
+    report |= {} if is_known else {"may_have_seen_the_scored_rows": True}
+    seen = np.union1d(seen, ids["train"][splits["train"][1]])
+    return {split: found for split, found in splits.items() if len(found[1])}, report, seen
+
+
+def seen_earlier(run: Run) -> tuple[np.ndarray, bool]:
+    """The `text_ids` that the model to start from and the teacher have learned, and whether those are all."""
+    names = filter(None, (run.arguments.model_name_or_path, getattr(run.arguments, "teacher", None)))
+    found = [memory.read(name).get("seen") for name in names if head_of(load_config(name))]
+    known = [ids for ids in found if ids is not None]
+    return np.concatenate([np.zeros(0, np.uint64), *known]), len(known) == len(found)
 
 
 def fine_tuning_rate(config: BertHFConfig) -> float:
@@ -114,6 +135,16 @@ def rows_scored(results: Mapping[str, Any], split: str) -> str:
     """The heading of a summary."""
     rows = f"On {results[f'{split}_samples']:,} {'test' if split == 'test' else 'held-out'} rows"
     return f"{rows}, which chose the epoch" if results.get(f"{split}_chose_the_epoch") else rows
+
+
+def lines_on_seen_rows(results: Scores) -> list[str]:
+    """For a summary."""
+    earlier = "The model that this run started from, or its teacher,"
+    count = sum(value for name, value in results.items() if name.endswith("_texts_seen_earlier"))
+    lines = [f"{earlier} had learned {count:,} of the rows, so those were not scored."] if count else []
+    if results.get("may_have_seen_the_scored_rows") and scored_split(results):
+        lines.append(f"{earlier} does not say which rows it learned. If these are among them, the scores are too high.")
+    return lines
 
 
 def mark_if_chosen(run: Run) -> dict[str, bool]:

@@ -62,3 +62,9 @@ def predict_logits(runner: Runner, rows: TokenizedRows, tokenizer: PreTrainedTok
     logits = evaluate(runner, data, TagLoss(), with_predictions=True).predictions
     assert logits is not None
     return logits
+
+
+def predict_features(runner: Runner, rows: TokenizedRows, tokenizer: PreTrainedTokenizerBase) -> np.ndarray:
+    """What a classifier's head reads, [rows, layers * hidden]."""
+    data = Batches(rows, PackingCollator(tokenizer), layout_for(runner.model))
+    return runner.by_sample(data, runner.model.pool_packed)

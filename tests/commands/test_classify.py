@@ -43,7 +43,7 @@ def test_it_learns_and_reports(trained, reviews):
     assert scored["test_loss"] == pytest.approx(results["test_loss"], rel=1e-3)
 
 
-def test_the_saved_labels_serve_a_test_file_and_a_new_label_is_named(trained, tmp_path):
+def test_the_saved_labels_serve_a_test_file_and_one_of_other_labels_is_refused(trained, tmp_path):
     rows = [{"text": "a splendid film", "label": "good"}, {"text": "=dreadful dreadful", "label": "good"}]
     flags = {"model_name_or_path": str(trained[0]), "output_dir": str(tmp_path)}
     assert (
@@ -57,8 +57,8 @@ def test_the_saved_labels_serve_a_test_file_and_a_new_label_is_named(trained, tm
         "bad",
         "'=dreadful dreadful",
     ]
-    with pytest.raises(InputError, match="row 3: the label 'fair' is new"):
-        file = write_rows(tmp_path / "b.jsonl", [*rows, {"text": "a film", "label": "fair"}])
+    with pytest.raises(InputError, match="row 1: the label 'fair' is new"):
+        file = write_rows(tmp_path / "b.jsonl", [{"text": "a film", "label": "fair"}])
         evaluate(EvaluateArguments(**flags, test_file=[str(file)]))
 
 

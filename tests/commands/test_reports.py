@@ -11,10 +11,10 @@ from bert_hf.commands.evaluate import evaluate
 from bert_hf.commands.predict import predict
 from bert_hf.errors import InputError
 from bert_hf.inference import plots
-from bert_hf.tasks.classification import metrics
+from bert_hf.tasks.classification import metrics, scoring
 from bert_hf.tasks.classification.decisions import decide
-from tests.commands.test_classify import LEARN, sentence
-from tests.support import CASES, answers, classify_tiny, finish, pretrain_tiny, read_csv, start, weights, write_rows
+from tests.commands.test_classify import LEARN, on_new_reviews, sentence
+from tests.support import CASES, answers, classify_tiny, finish, pretrain_tiny, read_csv, start, write_rows
 
 
 @pytest.fixture(scope="module")
@@ -38,9 +38,8 @@ def recall_of_the_rare_class(encoder, folder, **options):
 
 
 def test_a_rare_class_is_held_out_scored_and_learned(tmp_path):
-    # This encoder knows no words. From their means, nine rows are told apart by the numbers in them.
     pretrain_tiny(CASES / "wrapped_book.txt", tmp_path / "encoder", vocab_size=400, max_steps=30, sample_losses=False)
-    assert recall_of_the_rare_class(tmp_path / "encoder", tmp_path / "out", pooling="last4") >= 0.5
+    assert recall_of_the_rare_class(tmp_path / "encoder", tmp_path / "out") >= 0.5
 
 
 @pytest.mark.download
@@ -134,20 +133,38 @@ def test_labels_that_the_font_lacks_are_numbered_with_a_key(tmp_path, encoder, r
 
 def test_a_classifier_keeps_its_head_for_the_labels_that_it_knows(tmp_path, classifier, reviews, caplog):
     caplog.set_level("INFO")
-    assert classify_tiny(classifier, reviews, tmp_path / "same", max_steps=1)["eval_accuracy"] == 1
+    classify_tiny(classifier, reviews, tmp_path / "same", max_steps=1)
+    assert on_new_reviews(tmp_path / "same") == 1
 
     rows = [{"text": sentence(n), "label": ["Good", "average"][n % 2]} for n in range(20)]
     file = write_rows(tmp_path / "more.jsonl", rows)
-    classify_tiny(classifier, file, tmp_path / "more", learning_rate=0.0, calibrate=False)
+    classify_tiny(classifier, file, tmp_path / "more")
     config = AutoConfig.from_pretrained(tmp_path / "more")
     assert list(config.id2label.values()) == ["bad", "good", "average"] and config.pooling == "mean"
-    for name in ("classifier.weight", "classifier.bias"):
-        assert weights(tmp_path / "more")[name][:2].equal(weights(classifier)[name])
+    assert on_new_reviews(tmp_path / "more") == 1
     assert "a new one is trained" not in caplog.text
 
     classify_tiny(classifier, CASES / "emoji.csv", tmp_path / "other")
     assert list(AutoConfig.from_pretrained(tmp_path / "other").id2label.values()) == ["angry", "happy"]
     assert "a new one is trained" in caplog.text
+
+
+def test_a_model_that_one_answer_beats_is_told_so():
+    results = {"eval_samples": 50, "train_samples": 450, "eval_accuracy": 0.8, "eval_baseline_accuracy": 0.9}
+    [remark] = scoring.summarize(results | {"eval_f1": 0.6}).remarks
+    assert "commonest label is more accurate than this model (90.0% against 80.0%)" in remark
+
+
+def test_a_run_is_not_advised_what_it_has_done():
+    results = {"eval_samples": 50, "train_samples": 450, "eval_f1": 0.6, "eval_tfidf_f1": 0.7}
+    assert "--unlabelled_file" in scoring.summarize(results).remarks[0]
+    assert "--unlabelled_file" not in scoring.summarize(results | {"unlabelled_samples": 9}).remarks[0]
+
+
+def test_an_absurd_target_is_named(tmp_path, encoder, caplog):
+    rows = [{"text": sentence(n), "label": 999999 if n == 6 else n % 5} for n in range(40)]
+    classify_tiny(encoder, write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "out", problem_type="regression")
+    assert "rows.jsonl, row 7: the target 999999 is far beyond" in caplog.text
 
 
 def test_one_string_is_one_text(classifier):

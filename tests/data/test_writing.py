@@ -58,7 +58,8 @@ def test_cells_of_every_kind(tmp_path):
 
 def test_formulas_stay_text(tmp_path):
     formulas = ["=1+1", " =A1", "+SUM(A1)", "-2+3", "@SUM(A1)", "+A1", "-cmd|' /C calc'!A0", "+1+\nSUM (2)", "-(1)*B2"]
-    labels = ["-1", "+1", "-0.5", "+ve", "--", "a=b", "-5%", "@home", "-5 to 0", "- a list item", "-1e-5", "="]
+    formulas += ["-not bad", "+44 20 7946 0000", "+ve", "--", "@home", "-5 to 0", "- a list item"]
+    labels = ["-1", "+1", "-0.5", "a=b", "-5%", "-1e-5", "="]
     for name in ("a.csv", "a.xlsx"):
         write_table(tmp_path / name, [{"text": formulas + labels}])
     rows = csv.DictReader((tmp_path / "a.csv").read_text().splitlines(keepends=True))

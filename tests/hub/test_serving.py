@@ -2,11 +2,14 @@
 
 import json
 import random
+import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoModelForTokenClassification, pipeline
@@ -193,4 +196,25 @@ def test_an_int8_export_is_compared_on_the_users_texts(trained, reviews, tmp_pat
     assert "On your texts, 0 of 120 answers changed" in said
     products = [node for node in onnx.load(f"{folder}/model.onnx").graph.node if node.op_type == "MatMulInteger"]
     assert products and f"with {len(products)} linear layers in int8" in said
-    assert bert_hf.load(folder).evaluate(reviews)["test_accuracy"] > 0.95
+    model, texts = bert_hf.load(folder), pd.read_csv(reviews).text.tolist()
+    assert model.evaluate(reviews)["test_accuracy"] > 0.95
+    alone = [model.predict(text)["score"] for text in texts]
+    assert [row["score"] for row in model.predict(texts)] == pytest.approx(alone, abs=2e-4)
+    assert "eval_accuracy" in Path(trained, "README.md").read_text()
+    assert not re.search("accuracy|png", Path(folder, "README.md").read_text())
+
+
+def test_threads_get_the_same_answers_from_a_fresh_int8_model(trained, monkeypatch):
+    expected = bert_hf.load(trained, dtype="int8").predict(TEXTS)
+    model, found = bert_hf.load(trained, dtype="int8"), []
+    answer = type(model._predictor).answer
+
+    def with_another_thread_midway(self, *given):
+        if self.runner.model is self.model and not found:  # the check in fp32
+            found.append(None)
+            with ThreadPoolExecutor(1) as other:
+                found[0] = other.submit(model.predict, TEXTS).result()
+        return answer(self, *given)
+
+    monkeypatch.setattr(type(model._predictor), "answer", with_another_thread_midway)
+    assert [model.predict(TEXTS)] == found == [expected]

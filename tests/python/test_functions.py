@@ -7,7 +7,10 @@ from dataclasses import fields
 from pathlib import Path
 
 import datasets
+import numpy as np
 import pandas as pd
+import polars
+import pyarrow as pa
 import pytest
 from transformers import EarlyStoppingCallback, TrainingArguments
 
@@ -64,6 +67,37 @@ def test_the_model_predicts_any_form_of_texts_in_order(model, frame, reviews):
     assert model.predict(renamed, text_column_names="a") == found
     with pytest.raises(bert_hf.InputError, match="reads single texts, and was given 2"):
         model.predict([("a", "b")])
+
+
+def test_odd_values_get_the_same_answer_an_empty_one_or_a_message(model, frame):
+    texts = frame.text[:3].tolist()
+    assert model.predict(np.array(texts)[:, None]) == model.predict(pa.table({"text": texts})) == model.predict(texts)
+    assert model.predict([pd.NA, pd.NaT]) == [model.predict(None)] * 2 == [{"prediction": None, "score": None}] * 2
+    assert model.predict(["a \ud83d"]) == model.predict(["a \ufffd"])
+    for odd, message in ((b"a film", "Item 1 holds bytes"), (["a", b"b"], "Item 2 holds bytes"), (["a", []], "item 2")):
+        with pytest.raises(bert_hf.InputError, match=message):
+            model.predict(odd)
+    for odd, message in (([("a", "x"), ("b",)], "Item 2"), ({"text": ["a"], "label": []}, "differ in length")):
+        with pytest.raises(bert_hf.InputError, match=message):
+            model.evaluate(odd)
+
+
+def test_a_polars_frame_is_a_table(model, frame):
+    table = polars.DataFrame(frame.to_dict("list"))
+    assert model.predict(table) == model.predict(frame) and model.evaluate(table) == model.evaluate(frame)
+
+
+def test_texts_that_are_cut_are_counted(model, caplog):
+    texts = ["the film " * 200, "a film", "a story " * 200]
+    model.predict(texts)
+    assert "2 text(s) were longer than the 32 tokens" in caplog.text
+    assert model.evaluate({"text": texts, "label": ["good", "bad", "bad"]})["test_texts_cut"] == 2
+
+
+def test_unlabelled_tuples_are_pairs(tmp_path, encoder, frame):
+    rows, pairs = list(zip(frame.text, frame.text[::-1], frame.label, strict=True)), [("a film", "yes"), ("a", "b")]
+    model = bert_hf.classify(rows, unlabelled_file=pairs, model_name_or_path=encoder, output_dir=tmp_path, **SMALL)
+    assert model.metrics["unlabelled_samples"] == 2
 
 
 def test_the_model_evaluates_and_loads_again(model, frame, tmp_path):

@@ -1,30 +1,20 @@
 """What one cell says, as a text or as labels."""
 
+import ast
+import json
 import re
+import warnings
+from contextlib import suppress
 from typing import Any
 from unicodedata import normalize
 
 NUMBER = re.compile(r"[+-]?\d[\d.,]*(?:[eE][+-]?\d+)?")
-_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|(-?\d++(?:\.\d++)?)""")
-# A list as pandas, NumPy or JSON writes it into a cell of a CSV file.
-_WRITTEN_LIST = re.compile(rf"\s*\[\s*(?:(?:{_ITEM.pattern})[\s,]*+)*+\]\s*")
-_REFERENCE = r"\$?[A-Za-z]{1,3}\$?\d++"
-_OPERAND = rf"""[-+(\s]*+(?:\d[\d.,]*+(?:[eE][-+]?\d++)?+%?|{_REFERENCE}|"[^"]*+")[)\s]*+"""
-# After +, - or @ a spreadsheet expects a formula, but a number, a mention or a phrase gives it nothing to run.
-_FORMULA = re.compile(
-    rf"""\s*+(?:
-        =\s*\S
-      | (?=[-+@])(?:
-            .*?\w\(                                     # a call: @SUM(A1)
-          | .*?[-+@*/&^=<>(]\s*+[\w.]++\s++\(           # the same, with a space before the bracket
-          | [^|]*+\|.*!                                 # another program: -cmd|' /C calc'!A0
-          | .*?[\w']!{_REFERENCE}                       # another sheet or file
-          | [-+]{_REFERENCE}\s*$                        # another cell
-          | {_OPERAND}(?:[-+*/^&:=<>]{_OPERAND})++$     # arithmetic: -2+3
-        )
-    )""",
-    re.VERBOSE | re.DOTALL,
-)
+_ITEM = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+"|-?\d++(?:\.\d*+)?""")
+# A list as pandas or NumPy writes it into a cell. NumPy puts no commas, so Python would join its items into one.
+_WRITTEN_LIST = re.compile(rf"\[\s*(?:(?:{_ITEM.pattern})[\s,]*+)*+\]")
+# A spreadsheet takes whatever starts so for a formula, unless it is a number.
+_FORMULA = re.compile(rf"\s*+(?!{NUMBER.pattern}%?\s*$)[-+=@]\s*\S")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def _spelling(cell: Any) -> str:
@@ -42,8 +32,13 @@ def cell_text(cell: Any) -> str:
 
 def cell_list(cell: Any) -> list[Any] | None:
     """The items of a cell that holds a list."""
-    if isinstance(cell, str) and "[" in cell and _WRITTEN_LIST.fullmatch(cell):
-        return ["".join(groups) for groups in _ITEM.findall(cell)]
+    if isinstance(cell, str) and (text := cell.strip()).startswith("["):
+        with suppress(ValueError, RecursionError):  # numbers stay as they were written
+            return without_surrogates(json.loads(text, parse_int=str, parse_float=str))
+        with suppress(ValueError, SyntaxError), warnings.catch_warnings(action="ignore"):
+            if _WRITTEN_LIST.fullmatch(text):
+                items = [ast.literal_eval(item) if item[0] in "'\"" else item for item in _ITEM.findall(text)]
+                return without_surrogates(items)
     return cell if isinstance(cell, list) else None
 
 
@@ -64,3 +59,24 @@ def unguarded(cell: Any) -> Any:
 
 def is_minus_one(cell: Any) -> bool:
     return re.fullmatch(r"-1([.,]0+)?", cell_text(cell)) is not None
+
+
+def without_surrogates(value: Any) -> Any:
+    """Half an emoji, left where a post was cut short, is valid JSON but cannot be stored: it becomes U+FFFD."""
+    if isinstance(value, dict):
+        return {without_surrogates(key): without_surrogates(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [without_surrogates(item) for item in value]
+    return _SURROGATE.sub("\ufffd", value) if isinstance(value, str) else value
+
+
+def plain_cell(cell: Any) -> Any:
+    """A value from memory as one of Python's own, with None for each of pandas' kinds of missing value."""
+    if hasattr(cell, "tolist"):  # NumPy's arrays and scalars
+        cell = cell.tolist()
+    if isinstance(cell, set | frozenset):
+        cell = sorted(cell, key=str)  # a set's own order differs between processes
+    if isinstance(cell, list | tuple):
+        return list(map(plain_cell, cell))
+    is_missing = type(cell).__name__ in ("NAType", "NaTType") or isinstance(cell, float) and cell != cell
+    return None if is_missing else without_surrogates(cell)

@@ -19,11 +19,9 @@ from bert_hf.files.reading.names import (
     name_key,
     name_words,
 )
-from bert_hf.files.reading.shard import Shard
+from bert_hf.files.reading.shard import LABEL_FLAG, TEXT_FLAG, Shard
 from bert_hf.files.reading.tables import Table
 
-TEXT_FLAG = "--text_column_names"
-LABEL_FLAG = "--label_column_name"
 _WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
 

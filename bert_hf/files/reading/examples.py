@@ -3,7 +3,7 @@
 import re
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
@@ -12,15 +12,8 @@ from bert_hf.errors import InputError
 from bert_hf.files.reading.cache import Reader, cached_rows
 from bert_hf.files.reading.cells import NUMBER, cell_list, cell_text, label_spellings
 from bert_hf.files.reading.class_layouts import find_class_layout
-from bert_hf.files.reading.columns import (
-    LABEL_FLAG,
-    TEXT_FLAG,
-    find_label_columns,
-    find_text_columns,
-    flagged_labels,
-    joined_names,
-)
-from bert_hf.files.reading.shard import Shard, column_batches
+from bert_hf.files.reading.columns import find_label_columns, find_text_columns, flagged_labels, joined_names
+from bert_hf.files.reading.shard import LABEL_FLAG, TEXT_FLAG, Shard, column_batches
 from bert_hf.files.reading.source import Source
 from bert_hf.files.reading.tables import open_labelled_table, open_table
 
@@ -41,6 +34,8 @@ class Texts:
     skipped: dict[str, int]
     file_names: list[str]
     file_ends: list[int]  # the index after each file's last row
+    # Of tagged sentences: the index of the first of each document, where the files mark those.
+    document_starts: Sequence[int] = field(default=(), kw_only=True)
 
     def place(self, index: int) -> str:
         """The file and row of a text, for a message."""
@@ -111,7 +106,7 @@ class ExampleReader(Reader):
         label_positions = [shard.position(column, LABEL_FLAG) for column in self.label_columns]
         seen_labels: set[str] = set()
         possible_totals = None  # the number of the latest row, if that may be a row of totals
-        for number, cells in shard.data_rows(self.skipped):
+        for number, cells in shard.accepted_rows(self.skipped, label_positions):
             texts = [cell_text(cells[position]) for position in text_positions]
             if not all(texts):
                 self.skipped["rows with no text"] += 1

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from bert_hf.errors import InputError
+from bert_hf.files.reading.cells import without_surrogates
 from bert_hf.files.reading.files import MAX_CHARACTERS, text_blocks, too_long
 from bert_hf.files.reading.shard import Shard
 
 _GAP = re.compile(r"[\s,\ufeff]*")
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class _WrittenFloat(float):
@@ -82,12 +82,3 @@ def _records(path: Path, encoding: str | None) -> Iterator[tuple[int, dict[str, 
         yield count if in_array else line, record
         line += text.count("\n", start, end)
         start = end
-
-
-def without_surrogates(value: Any) -> Any:
-    """Half an emoji, left where a post was cut short, is valid JSON but cannot be stored: it becomes U+FFFD."""
-    if isinstance(value, dict):
-        return {without_surrogates(key): without_surrogates(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [without_surrogates(item) for item in value]
-    return _SURROGATE.sub("\ufffd", value) if isinstance(value, str) else value

@@ -12,6 +12,7 @@ from bert_hf.files.reading.names import name_key
 
 Row = tuple[int, Sequence[Any]]  # the number by which the user finds the row, and its cells
 
+TEXT_FLAG, LABEL_FLAG = "--text_column_names", "--label_column_name"
 BATCH_ROWS = 1000
 BATCH_CHARACTERS = 4_000_000
 
@@ -38,6 +39,17 @@ class Shard:
                 skipped["empty rows"] += 1
             elif isinstance(cells, RepeatedHeader):
                 skipped["repeated headers"] += 1
+            else:
+                yield number, cells
+
+    def accepted_rows(self, skipped: Counter[str], read: Sequence[int]) -> Iterator[Row]:
+        """Less those that were turned down in a labelling tool, unless that verdict is among the columns `read`."""
+        at = self.find("answer")
+        verdicts = set() if at is None or at in read else set(map(name_key, self.sample[self.columns[at]])) - {""}
+        has_verdicts = bool(verdicts) and verdicts <= {"accept", "reject", "ignore"}
+        for number, cells in self.data_rows(skipped):
+            if has_verdicts and name_key(cells[at or 0]) in ("reject", "ignore"):
+                skipped["rejected or ignored rows"] += 1
             else:
                 yield number, cells
 

@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from bert_hf.files.reading.class_layouts import (
     find_class_layout,
     is_fasttext,
 )
+from bert_hf.files.reading.conll import conll_sentences, is_conll
 from bert_hf.files.reading.delimited import delimited_rows, header_delimiter
 from bert_hf.files.reading.files import (
     JSON_SUFFIXES,
@@ -101,6 +103,9 @@ def open_shard(source: Source, origin: Path | Source, expected: Sequence[str]) -
         return loaded_shard(str(origin), source.dataset(origin))
     if _is_fasttext(source, origin):
         return fasttext_shard(origin, source.encoding, (source.column_names or ("text",))[0], "label")
+    if is_conll(origin, source.encoding):  # its sentences, without their tags
+        sentences = partial(conll_sentences, origin, source.encoding, None, None)
+        return Shard(str(origin), ["text"], lambda: ((row, [" ".join(words)]) for row, words, _ in sentences()))
     if is_plain_text(source, origin):
         columns = list(source.column_names or ["text"])
         return Shard(
@@ -111,7 +116,9 @@ def open_shard(source: Source, origin: Path | Source, expected: Sequence[str]) -
 
 def is_plain_text(source: Source, origin: Path | Source) -> bool:
     """Whether this is a file with a text a line, and nothing else."""
-    return isinstance(origin, Path) and _has_no_columns(source, origin) and not is_fasttext(origin, source.encoding)
+    if not isinstance(origin, Path) or not _has_no_columns(source, origin):
+        return False
+    return not is_fasttext(origin, source.encoding) and not is_conll(origin, source.encoding)
 
 
 def _is_fasttext(source: Source, path: Path) -> bool:

@@ -1,5 +1,6 @@
 """Sentences with a tag for each word: CoNLL files, and tables whose cells are lists."""
 
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,15 +10,16 @@ import pyarrow as pa
 from bert_hf.errors import InputError
 from bert_hf.files.reading.cache import Reader, cached_rows
 from bert_hf.files.reading.cells import cell_list, cell_text
-from bert_hf.files.reading.columns import LABEL_FLAG, TEXT_FLAG
-from bert_hf.files.reading.conll import Sentence, conll_sentences
+from bert_hf.files.reading.conll import Line, Sentence, conll_sentences, document_lines, is_conll, tagged_sentences
 from bert_hf.files.reading.examples import Texts
 from bert_hf.files.reading.files import JSON_SUFFIXES, PARQUET_SUFFIXES, TABLE_SUFFIXES, first_lines, format_suffix
-from bert_hf.files.reading.shard import Shard, column_batches
+from bert_hf.files.reading.names import hints_at_labels, name_key, name_words
+from bert_hf.files.reading.shard import LABEL_FLAG, TEXT_FLAG, RepeatedHeader, Shard, column_batches
 from bert_hf.files.reading.source import Source
 from bert_hf.files.reading.tables import open_shard
 
-_CONLL_SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")
+NO_TAG = ("-100", "-100.0")  # for a word that is read, and neither learned nor scored
+_LONGEST_SENTENCE = 200
 _WORD_NAMES = ("tokens", "words", "text", "sentence")
 _TAG_NAMES = ("ner_tags", "tags", "labels", "label", "ner", "upos")  # of several columns, the first of these is taken
 
@@ -36,7 +38,7 @@ def looks_tagged(source: Source) -> bool:
     """For `inspect`, which is not told the task: by the first file's ending, or by its column of words."""
     origin = source.origins()[0]
     if isinstance(origin, Path) and origin.is_file() and format_suffix(origin) not in JSON_SUFFIXES + PARQUET_SUFFIXES:
-        return format_suffix(origin) in _CONLL_SUFFIXES
+        return is_conll(origin, source.encoding)
     sample = open_shard(source, origin, ()).sample
     return "text" not in sample and any(
         isinstance(sample[name][0], list) for name in sample.keys() & {"tokens", "words"}
@@ -50,7 +52,11 @@ class TaggedReader(Reader):
 
     def __init__(self, source: Source, word_column: str | None, tag_column: str | None) -> None:
         super().__init__(source)
-        self.word_column, self.tag_column, self.learnt = word_column, tag_column, {"file_ends": []}
+        self.word_column, self.tag_column, self.learnt = (
+            word_column,
+            tag_column,
+            {"file_ends": [], "document_starts": []},
+        )
 
     def batches(self) -> Iterator[dict[str, list[Any]]]:
         return column_batches(self.schema.names, self._rows())
@@ -58,7 +64,13 @@ class TaggedReader(Reader):
     def _rows(self) -> Iterator[tuple[Any, ...]]:
         count = 0
         for origin in self.source.origins():
-            for number, words, tags in self._sentences(origin):
+            is_of_lines = isinstance(origin, Path) and origin.is_file() and self._has_a_word_a_line(origin)
+            marks = document_lines(Path(str(origin)), self.source.encoding)[::-1] if is_of_lines else []
+            for number, words, tags in self._of_lines(origin) if is_of_lines else self._of_a_table(origin):
+                while marks and marks[-1] < number:
+                    marks.pop()
+                    self.learnt["document_starts"].append(count)
+                words = [word.get("text") if isinstance(word, dict) else word for word in words]  # as Prodigy has them
                 words, tags = list(map(cell_text, words)), list(map(cell_text, tags))
                 if len(words) != len(tags):
                     raise InputError(
@@ -67,22 +79,26 @@ class TaggedReader(Reader):
                     )
                 if not all(tags):
                     raise InputError(f"{origin}, row {number}: word {tags.index('') + 1} has no tag. Give it one.")
-                self.skipped["rows with no words"] += not words
-                if words:
+                is_tagged = any(tag not in NO_TAG for tag in tags)
+                self.skipped["rows with no tag" if words else "rows with no words"] += not is_tagged
+                if is_tagged:
                     count += 1
                     yield " ".join(words), words, tags, number
             self.learnt["file_ends"].append(count)
         if not count:
             raise InputError(f"{self.source}: no row has words.")
 
-    def _sentences(self, origin: Path | Source) -> Iterator[Sentence]:
-        if isinstance(origin, Path) and origin.is_file() and self._has_a_word_a_line(origin):
-            yield from conll_sentences(origin, self.source.encoding, self.word_column, self.tag_column)
-            return
+    def _of_lines(self, origin: Any) -> Iterator[Sentence]:
+        return conll_sentences(origin, self.source.encoding, self.word_column, self.tag_column)
+
+    def _of_a_table(self, origin: Path | Source) -> Iterator[Sentence]:
         shard = open_shard(self.source, origin, [name for name in (self.word_column, self.tag_column) if name])
+        if _has_a_word_a_row(shard):
+            yield from tagged_sentences(shard.name, _word_rows(shard), self.word_column, self.tag_column, shard.columns)
+            return
         word = _list_column(shard, self.word_column, _WORD_NAMES, TEXT_FLAG)
         tag = _list_column(shard, self.tag_column, _TAG_NAMES, LABEL_FLAG, besides=word)
-        for number, cells in shard.data_rows(self.skipped):
+        for number, cells in shard.accepted_rows(self.skipped, (word, tag)):
             words, tags = ([] if cells[at] in (None, "") else cell_list(cells[at]) for at in (word, tag))
             if words is None or tags is None:
                 raise InputError(f"{shard.name}, row {number}: the words and the tags must each be a list.")
@@ -92,7 +108,35 @@ class TaggedReader(Reader):
         """A .tsv file may be either. As a table, its first row of data has a list of words."""
         if format_suffix(path) != ".tsv":
             return format_suffix(path) not in TABLE_SUFFIXES
-        return not any(line.count("[") > 1 for line in first_lines(path, self.source.encoding)[1:2])
+        header, *rows = first_lines(path, self.source.encoding) or [""]
+        has_header = {*_WORD_NAMES, "token", "word"} & set(header.lower().split("\t")) and hints_at_labels(header)
+        return not has_header and not any(line.count("[") > 1 for line in rows[:1])
+
+
+def _has_a_word_a_row(shard: Shard) -> bool:
+    """No cell is a list, and a column is named for words."""
+    cells = [cell for column in shard.sample.values() for cell in column]
+    names = {word.removesuffix("s") for name in shard.columns for word in name_words(name)}
+    return not any(map(cell_list, cells)) and bool(names & {"word", "token"})
+
+
+def _word_rows(shard: Shard) -> Iterator[list[Line]]:
+    """A sentence ends at an empty row, or where the column that numbers the sentences has a new value."""
+    at = next((place for place, name in enumerate(shard.columns) if re.match("sent", name_key(name))), None)
+    sentence, count = "", 0
+    lines: list[Line] = []
+    for number, row in shard.rows():
+        cells = list(map(cell_text, row))
+        named = "" if at is None else cells[at]  # some give it at a sentence's first word alone
+        if lines and (not any(cells) or named not in ("", sentence)):
+            yield lines
+            lines, count = [], count + 1
+        if any(cells) and not isinstance(row, RepeatedHeader):
+            sentence = named or sentence
+            lines.append((number, [str(count) if place == at else cell for place, cell in enumerate(cells)]))
+    if at is None and not count and len(lines) > _LONGEST_SENTENCE:
+        raise InputError(f"{shard.name} has a word a row, and no sentence ends. Add a column `sentence_id`.")
+    yield from [lines] if lines else []
 
 
 def _list_column(shard: Shard, name: str | None, usual: Sequence[str], flag: str, besides: int | None = None) -> int:

@@ -2,15 +2,16 @@
 
 import sys
 from collections.abc import Iterable, Iterator
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Self
 
 import pyarrow as pa
 
 from bert_hf.errors import InputError
+from bert_hf.files.reading.cells import plain_cell
 from bert_hf.files.reading.files import reporting_read_errors
 from bert_hf.files.reading.names import distinct_names
-from bert_hf.files.reading.records import without_surrogates
 from bert_hf.files.reading.shard import BATCH_ROWS, Row, Shard
 
 _BATCH_ROWS = 256
@@ -69,9 +70,11 @@ class InMemory:
     """Lets such data stand among the flags, which are tested for truth, compared, copied and printed."""
 
     def __init__(self, data: Any) -> None:
+        if _is_instance(data, "polars", "DataFrame") or isinstance(data, pa.Table):
+            data = pa.table(data).to_pandas(types_mapper=import_module("pandas").ArrowDtype)
         if not _is_frame(data) and not _is_instance(data, "datasets", "Dataset", "DatasetDict"):
             raise InputError(
-                "The data must be a path, a list of paths, a pandas.DataFrame, a datasets.Dataset or a DatasetDict, "
+                "The data must be a path, a list of paths, a DataFrame, a datasets.Dataset or a DatasetDict, "
                 f"not {type(data).__name__}."
             )
         self.data = data
@@ -95,24 +98,10 @@ def loaded_shard(name: str, data: Any) -> Shard:
     def rows() -> Iterator[Row]:
         for start in range(0, len(data), BATCH_ROWS):
             batch = data.iloc[start : start + BATCH_ROWS]
-            columns = [_cells(column) for _, column in batch.items()]
+            columns = [list(map(plain_cell, column.tolist())) for _, column in batch.items()]
             yield from enumerate(zip(*columns, strict=True), start + 1)
 
     return Shard(name, distinct_names([str(column) for column in data.columns]), rows)
-
-
-def _cells(column: Any) -> list[Any]:
-    """A column as Python's own values, with None for each of pandas' kinds of missing value."""
-    pairs = zip(column.tolist(), column.isna().tolist(), strict=True)
-    return [None if is_missing else without_surrogates(_plain(cell)) for cell, is_missing in pairs]
-
-
-def _plain(cell: Any) -> Any:
-    if hasattr(cell, "tolist"):  # NumPy's arrays and scalars
-        cell = cell.tolist()
-    if isinstance(cell, set | frozenset):
-        cell = sorted(cell, key=str)  # a set's own order differs between processes
-    return [_plain(item) for item in cell] if isinstance(cell, list | tuple) else cell
 
 
 def _is_frame(data: Any) -> bool:

@@ -9,7 +9,7 @@ from scipy.special import log_expit, log_softmax, logit
 from sklearn.metrics import precision_recall_curve
 
 from bert_hf.data.splits import FOLDS, out_of_fold
-from bert_hf.model import BertHFForSequenceClassification
+from bert_hf.model import BertHFConfig, BertHFForSequenceClassification
 from bert_hf.tasks.classification.labels import REGRESSION
 
 _SCALES = (0.05, 20.0)
@@ -64,14 +64,19 @@ class Calibrator:
 
     is_on: bool = True
     keeps_answers: bool = False
+    threshold: float = 0.5  # where it is off
 
     @classmethod
-    def of(cls, calibrate: bool, problem_type: str, class_weights: str | None) -> "Calibrator":
+    def of(cls, calibrate: bool, config: BertHFConfig, class_weights: str | None) -> "Calibrator":
         """A user who weights labels has said which answers they want more of."""
-        return cls(calibrate and problem_type != REGRESSION, class_weights not in (None, "none"))
+        return cls(
+            calibrate and config.problem_type != REGRESSION, class_weights not in (None, "none"), config.threshold
+        )
 
     def fit(self, logits: np.ndarray, labels: np.ndarray) -> Calibration:
-        return Calibration.fit(logits, labels, self.keeps_answers) if self.is_on else Calibration()
+        return (
+            Calibration.fit(logits, labels, self.keeps_answers) if self.is_on else Calibration(threshold=self.threshold)
+        )
 
     def cross_fit(self, logits: np.ndarray, labels: np.ndarray) -> tuple[Calibration, np.ndarray]:
         """The calibration on all rows; and for scoring, each row's logits as the other rows would calibrate them."""

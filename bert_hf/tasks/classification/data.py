@@ -18,17 +18,20 @@ from bert_hf.data.splits import (
     text_ids,
     with_classes_on_both_sides,
 )
-from bert_hf.errors import InputError, describe
+from bert_hf.errors import InputError, closing_logger, describe
 from bert_hf.files.reading import Examples, read_examples, read_texts
 from bert_hf.model import BertHFConfig
 from bert_hf.runs.run import NOTHING_HELD_OUT, Run
+from bert_hf.tasks import memory
 from bert_hf.tasks.classification import defaults
 from bert_hf.tasks.classification.labels import MULTI_LABEL, REGRESSION, Labels, are_withheld
+from bert_hf.tasks.classification.replay import lacks_classes
 from bert_hf.tasks.classification.rows import ClassifierTokenizer, Split
 from bert_hf.tasks.fine_tuning import chooses_an_epoch, fingerprints, sources, split_rows
 
 logger = logging.getLogger(__name__)
 
+_ABSURD = 50  # times as far from the median as all but a twentieth of the targets
 _RARE = 10  # a class that is over this many times rarer than the commonest would never be predicted, and is weighted up
 
 
@@ -48,13 +51,16 @@ class LabelledData:
             self._unlabelled = read_texts(source, examples.text_columns)
             self.fingerprints["unlabelled_data"] = self._unlabelled.fingerprint
 
-    def split(self, run: Run, labels: Labels) -> None:
+    def split(self, run: Run, labels: Labels, known: int = 0) -> None:
+        """The first `known` labels are those of a head that is kept."""
         arguments, examples, self.labels, targets = run.arguments, self.files["train"], labels, {}
+        names = {}
         for name, found in self.files.items():
             if name != "train" and are_withheld(found, labels):
                 logger.info("Skipping the %s data: its labels are withheld (all are -1 or empty).", name)
-            else:
-                targets[name] = labels.encode(found)
+            else:  # a test row of a class that training lacks is simply wrong
+                own = labels.with_new_ones(found) if name == "test" else labels
+                targets[name], names[name] = own.encode(found), own.names
         # Few labels are all trained on, unless the user has asked for something that needs held-out rows.
         is_few = defaults.are_few_labels(len(examples.dataset), len(labels.names))
         self.has_few_labels = run.choices.keep("few_labels", is_few and not _asks_to_validate(run, targets))
@@ -69,11 +75,22 @@ class LabelledData:
             return mask if is_format_1 else with_classes_on_both_sides(mask, ids, targets["train"], seed)
 
         choose = (lambda rows, _, most, seed: subset(rows, most, seed)) if is_format_1 else subset_with_every_class
-        splits, self.report = split_rows(run, {name: self.files[name] for name in targets}, targets, hold_out, choose)
-        self.splits = {key: Split(self.files[name], targets[name], rows) for key, (name, rows) in splits.items()}
+        splits, self.report, self.seen = split_rows(
+            run, {name: self.files[name] for name in targets}, targets, hold_out, choose
+        )
+        self.splits = {
+            key: Split(self.files[name], targets[name], rows, names[name]) for key, (name, rows) in splits.items()
+        }
         self.training = self.splits["train"]
         self.sample = sample_of_texts(examples.dataset, self.training.rows)
-        self.weights = run.choices.keep("loss_weights", self._class_weights(arguments.class_weights))
+        self.known, self.memory = known, memory.read(arguments.model_name_or_path) if known else {}
+        has_classes = known and labels.problem_type != REGRESSION
+        lacks = bool(has_classes) and lacks_classes(self.training.labels, known, len(labels.names), self.memory)
+        self.replays = run.choices.keep("replays", lacks)
+        usual = "none" if self.replays else None  # the file's shares say nothing of how rare a class is
+        self.weights = run.choices.keep("loss_weights", self._class_weights(arguments.class_weights or usual))
+        if labels.problem_type == REGRESSION:
+            self._name_absurd_targets()
         self._favours_rare_classes = bool(self.weights) and not arguments.class_weights
 
     def tokenize(self, run: Run, tokenizer: PreTrainedTokenizerBase, config: BertHFConfig) -> dict[str, TokenizedRows]:
@@ -115,6 +132,15 @@ class LabelledData:
             )
         if "eval" not in self.splits and not self.has_few_labels:
             logger.info(NOTHING_HELD_OUT)
+
+    def _name_absurd_targets(self) -> None:
+        """One target that is far beyond all others, such as a code for "missing", swamps the squared error."""
+        targets = self.training.labels.astype(np.float64)
+        distances = np.abs(targets - np.median(targets))
+        if distances.max() > _ABSURD * np.quantile(distances, 0.95, method="lower") > 0:
+            place = self.training.examples.place(self.training.rows[distances.argmax()])
+            message = "%s: the target %g is far beyond the others, and outweighs them. Correct it, and train again."
+            closing_logger.warning(message, place, targets[distances.argmax()])
 
     def _class_weights(self, text: str | None) -> list[float]:
         """Empty if all weigh alike. Balanced weights give each class the same total, or each label's two sides."""

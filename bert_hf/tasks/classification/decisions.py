@@ -66,3 +66,10 @@ def answers(
         "prediction": [[names[index] for index in indices] for indices in chosen],
         "score": [row[indices].round(6).tolist() for row, indices in zip(by_label, chosen, strict=True)],
     }
+
+
+def has_label(labels: np.ndarray, classes: int) -> np.ndarray:
+    """[rows, classes], from class numbers or from rows of zeros and ones."""
+    if labels.ndim == 2:
+        return np.pad(labels > 0, ((0, 0), (0, classes - labels.shape[1])))
+    return labels[:, None] == np.arange(classes)

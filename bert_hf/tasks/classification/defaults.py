@@ -32,9 +32,14 @@ def settings(
     else:  # three epochs, or more for a small set. A random head needs more steps than one that starts trained
         steps, most = (200, 10) if head_is_fitted else (300, 20)
         epochs = np.clip(round(steps * batch / len(rows)), 3, most)
-    rate = _FROZEN_ENCODER_RATE if run.arguments.freeze_encoder else fine_tuning_rate(config)
+    rate = _FROZEN_ENCODER_RATE if freezes_encoder(run) else fine_tuning_rate(config)
     metric = METRICS[config.problem_type][0]
     return tuning_settings(run, metric, learning_rate=rate, global_batch=batch, num_train_epochs=float(epochs))
+
+
+def freezes_encoder(run: Run) -> bool:
+    asked = run.arguments.freeze_encoder
+    return run.choices.values["replays"] if asked is None else asked
 
 
 def minutes_by_step(arguments: ClassifyArguments, epochs: float, rounds: Sequence[str]) -> dict[str, float | None]:

@@ -3,12 +3,12 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from unicodedata import normalize
 
 import numpy as np
 
-from bert_hf.errors import InputError
+from bert_hf.errors import InputError, closing_logger
 from bert_hf.files.reading import Examples
 from bert_hf.files.reading.cells import is_minus_one
 
@@ -58,11 +58,14 @@ class Labels:
     merges: list[str] = field(default_factory=list, compare=False)
 
     @classmethod
-    def fit(cls, examples: Examples, problem_type: str | None = None, keep_apart: bool = False) -> "Labels":
-        return cls.of_column(LabelColumn.of(examples), problem_type, keep_apart)
+    def fit(
+        cls, examples: Examples, problem_type: str | None = None, keep_apart: bool = False, fewest: int = 2
+    ) -> "Labels":
+        return cls.of_column(LabelColumn.of(examples), problem_type, keep_apart, fewest)
 
     @classmethod
-    def of_column(cls, column: LabelColumn, problem_type: str | None, keep_apart: bool) -> "Labels":
+    def of_column(cls, column: LabelColumn, problem_type: str | None, keep_apart: bool, fewest: int = 2) -> "Labels":
+        """`fewest` is how many classes the column must have."""
         if problem_type not in (None, SINGLE_LABEL, MULTI_LABEL, REGRESSION):
             raise InputError(f"--problem_type is {SINGLE_LABEL}, {MULTI_LABEL} or {REGRESSION}, not {problem_type}.")
         first_place = column.place(next(iter(column.counts)))
@@ -77,7 +80,7 @@ class Labels:
             labels.keep_apart |= len(set(map(labels.key, column.class_names))) < len(column.class_names)
             labels.names = list(column.class_names)
             used = set().union(*labels.classes(column).values())
-            _refuse_single_class(column, [labels.names[number] for number in used])
+            _refuse_single_class(column, [labels.names[number] for number in used], fewest)
             return labels
         spellings: defaultdict[str, Counter[str]] = defaultdict(Counter)
         for cell, written in labels._split(column).items():
@@ -94,13 +97,24 @@ class Labels:
                 if len(counts) > 1 and spelling != name
             ]
         labels.names.sort(key=_natural_order)
-        _refuse_single_class(column, labels.names)
+        _refuse_single_class(column, labels.names, fewest)
         _refuse_flags(column, labels.names)
         if problem_type is None and not column.has_lists:
             _refuse_unlikely_classes(column, labels.names)
             _refuse_ids(column, labels.names)
             _refuse_totals_and_units(column)
         return labels
+
+    def with_new_ones(self, examples: Examples) -> "Labels":
+        """For scoring on test rows. Data that has none of these labels is left for `encode` to refuse."""
+        if self.problem_type == REGRESSION:
+            return self
+        written = {self.key(name): name for cell in self._split(LabelColumn.of(examples)).values() for name in cell}
+        new = sorted(written[key].strip() for key in written.keys() - set(map(self.key, self.names)))
+        if not new or len(new) == len(written):
+            return self
+        closing_logger.warning("The model lacks the test labels %s, so their rows count as wrong.", new[:10])
+        return replace(self, names=[*self.names, *new])
 
     def encode(self, examples: Examples) -> np.ndarray:
         """int64 [n] class numbers, float32 [n, classes] of zeros and ones, or float32 [n] targets."""
@@ -227,8 +241,8 @@ def _are_numbers(names: Iterable[str]) -> bool:
     return all(_number(name, ".", ",") is not None or _number(name, ",", ".") is not None for name in names)
 
 
-def _refuse_single_class(column: LabelColumn, names: list[str]) -> None:
-    if len(names) < 2:
+def _refuse_single_class(column: LabelColumn, names: list[str], fewest: int) -> None:
+    if len(names) < fewest:
         raise InputError(
             f"{column.place(next(iter(column.counts)))}: there is only one class or none, {names}, and a classifier "
             "needs two. Add rows of another class, or check --label_column_name."

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.stats import rankdata
 
 from bert_hf.inference.scores import Scores, precision_recall_f1, resampled_sums, with_interval
-from bert_hf.tasks.classification.decisions import decide
+from bert_hf.tasks.classification.decisions import decide, has_label
 from bert_hf.tasks.classification.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 
 # Of each list, the first chooses the best epoch where the user asks for that and names no other.
@@ -52,10 +52,7 @@ def is_no_better_than_guessing(answers: np.ndarray, labels: np.ndarray, problem_
 
 def counts(predictions: np.ndarray, references: np.ndarray, classes: int) -> dict[str, np.ndarray]:
     """Each [rows, classes]: where a label is rightly given, where it is given at all, and where it is true."""
-    given, true = (
-        values > 0 if values.ndim == 2 else values[:, None] == np.arange(classes)
-        for values in (predictions, references)
-    )
+    given, true = has_label(predictions, classes), has_label(references, classes)
     return {"right": given & true, "given": given, "true": true}
 
 

@@ -57,15 +57,15 @@ class Classifier(Predictor):
 
         writing = report_folder(arguments.output_dir, REPORT_FILES, source)
         split = self._read(source, arguments)
+        config, rows = self.model.config, self.to_rows.split(split)
+        self.say_if_cut(rows.cut)
         with keeping_freed_memory(self.model.device):
-            scored = Scored(
-                self.model.config, split, self._logits(self.to_rows.split(split)), self.model.config.threshold
-            )
+            scored = Scored(config, split, self._logits(rows), config.threshold)
         with writing as folder:
             scored.explain(folder)
         skipped = {f"skipped {reason}": count for reason, count in split.examples.skipped.items()}
         coverage = Coverage.measure(self.tokenizer, sample_of_texts(split.examples.dataset, split.rows)).report()
-        return prefixed("test", scored.metrics(split.labels)) | skipped | coverage
+        return prefixed("test", scored.metrics(split.labels) | {"texts_cut": rows.cut}) | skipped | coverage
 
     def _read(self, source: Source, arguments: EvaluateArguments) -> Split:
         """The columns that the model was trained on are taken, if the data has them and the user names no others."""
@@ -81,4 +81,6 @@ class Classifier(Predictor):
         if has_stock_class(config) and labels.problem_type != REGRESSION and labels.are_numbered_in(written):
             logger.info("The labels are read as class numbers, from 0: %s", ", ".join(labels.names[:30]))
             labels.names = list(map(str, range(config.num_labels)))
-        return Split(examples, labels.encode(examples), np.arange(len(examples.dataset)))
+        own = labels.with_new_ones(examples)
+        names = [*config.label_names, *own.names[config.num_labels :]]
+        return Split(examples, own.encode(examples), np.arange(len(examples.dataset)), names)

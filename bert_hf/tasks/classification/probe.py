@@ -12,8 +12,6 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from bert_hf.data.batches import Batches, layout_for
-from bert_hf.data.collators import PackingCollator
 from bert_hf.data.rows import TokenizedRows
 from bert_hf.data.splits import deal_folds, out_of_fold, subset_with_every_class, text_ids
 from bert_hf.devices import rough_flops
@@ -21,9 +19,13 @@ from bert_hf.model import BertHFConfig, BertHFForSequenceClassification
 from bert_hf.runs.run import Run
 from bert_hf.tasks.classification.calibration import Calibration, Calibrator
 from bert_hf.tasks.classification.data import LabelledData
+from bert_hf.tasks.classification.defaults import freezes_encoder
 from bert_hf.tasks.classification.labels import REGRESSION
+from bert_hf.tasks.classification.replay import replayed_rows
 from bert_hf.tasks.classification.reports import Scored
 from bert_hf.tasks.classification.rows import Split
+from bert_hf.tasks.fine_tuning import seen_earlier
+from bert_hf.training.evaluation import predict_features
 from bert_hf.training.fast.costs import flops_per_token
 from bert_hf.training.objectives import LabelLoss
 
@@ -41,11 +43,15 @@ class Probe:
 
     training: Split
     rows: np.ndarray  # of the training file: all that are trained on, or of large data a sample
-    folds: np.ndarray  # each row's, or -1 for a row that is alone in its class, and so cannot be scored
+    folds: (
+        np.ndarray
+    )  # each row's, or -1 for a row that cannot be scored: it is alone in its class, or was seen earlier
     logits: np.ndarray  # out of fold, for the rows that have one
     fitted_logits: np.ndarray  # for all `rows`, of the model that was fitted on them all
     weight: np.ndarray  # of the head to start from
     bias: np.ndarray
+    replayed_features: np.ndarray  # see replay.py; empty unless an earlier classifier is updated
+    replayed_labels: np.ndarray
 
     def __post_init__(self) -> None:
         self.split = replace(self.training, rows=self.rows[self.folds >= 0])  # the rows that `logits` are of
@@ -69,25 +75,22 @@ class Probe:
         that the probe's have on the same rows, and then calibrated as the probe's out-of-fold logits would be.
         """
         if not calibrator.is_on or not len(self.labels):
-            return Calibration()
-        labels = self.training.targets[self.sample]
-        scale, shift = _matching(logits, self.fitted_logits[self._compared], labels)
+            return Calibration(threshold=calibrator.threshold)
+        scale, shift = _matching(logits, self.fitted_logits[self._compared], self.labels.ndim == 2)
         of_the_probe = calibrator.fit(self.logits, self.labels)
-        if labels.ndim == 1 or calibrator.keeps_answers:
+        if self.labels.ndim == 1 or calibrator.keeps_answers:
             return replace(of_the_probe, scale=of_the_probe.scale * scale)
         return replace(
             of_the_probe, scale=of_the_probe.scale * scale, shift=of_the_probe.logits(np.array(shift)).item()
         )
 
 
-def _matching(logits: np.ndarray, wanted: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
-    """The scale and the shift that give `logits` the means of `wanted`, at the true labels and at the others."""
-    is_true = labels > 0 if labels.ndim == 2 else labels[:, None] == np.arange(logits.shape[1])
-    if is_true.all() or not is_true.any():
-        return 1.0, 0.0
-    gap, wanted_gap = (values[is_true].mean() - values[~is_true].mean() for values in (logits, wanted))
-    scale = float(wanted_gap / gap) if min(gap, wanted_gap) > 0.01 else 1.0  # or else one has learned nothing
-    return scale, float(wanted[~is_true].mean() - scale * logits[~is_true].mean())
+def _matching(logits: np.ndarray, wanted: np.ndarray, is_multi_label: bool) -> tuple[float, float]:
+    """The scale and the shift that bring `logits` nearest to `wanted`. A model that has learned little is shrunk."""
+    axis = None if is_multi_label else 1  # a softmax ignores each row's mean
+    given, aimed = (values - values.mean(axis, keepdims=True) for values in (logits, wanted))
+    scale = max(float((given * aimed).sum() / max(np.square(given).sum(), 1e-12)), 0.01)
+    return scale, float(wanted.mean() - scale * logits.mean())
 
 
 def fit_probe(
@@ -108,14 +111,24 @@ def fit_probe(
     most = int(max(min(max(2000, 20 * config.num_labels), affordable), 2 * config.num_labels))
     rows = replace(rows, numbers=subset_with_every_class(rows.numbers, targets, most, run.data_seed))
 
-    runner = run.runner(model, shared=False)
-    features = runner.by_sample(Batches(rows, PackingCollator(tokenizer), layout_for(model)), model.pool_packed)
+    features = predict_features(run.runner(model, shared=False), rows, tokenizer)
     labels = targets[rows.numbers]
-    folds = deal_folds(text_ids(examples.dataset, examples.fingerprint)[rows.numbers], labels, run.data_seed)
-    share = 1.0 if run.arguments.freeze_encoder or config.problem_type == REGRESSION else _SHARE_WHEN_TUNED
+    ids = text_ids(examples.dataset, examples.fingerprint)[rows.numbers]
+    folds = np.where(np.isin(ids, seen_earlier(run)[0]), -1, deal_folds(ids, labels, run.data_seed))
     keeps_head = not has_new_head and not run.arguments.fit_head
-    found = probe_features(model, features, labels, folds, objective.to(model.device), share, keeps_head)
-    return {"rows": rows.numbers, "folds": folds, **found}
+    is_whole = keeps_head or freezes_encoder(run) or config.problem_type == REGRESSION
+    replayed = replayed_rows(model, data.known, data.memory, features) if data.replays else (features[:0], labels[:0])
+    found = probe_features(
+        model,
+        np.concatenate([features, replayed[0]]),
+        np.concatenate([labels, replayed[1]]),
+        np.append(folds, np.full(len(replayed[1]), -1)),
+        objective.to(model.device),
+        1.0 if is_whole else _SHARE_WHEN_TUNED,
+        keeps_head,
+    )
+    found |= {"replayed_features": replayed[0], "replayed_labels": replayed[1]}
+    return found | {"rows": rows.numbers, "folds": folds}
 
 
 def probe_features(
@@ -131,7 +144,8 @@ def probe_features(
     config, device = model.config, model.device
     inputs, targets = torch.from_numpy(features).to(device), torch.from_numpy(labels).to(device)
     with torch.no_grad():
-        offsets = model.classifier(inputs) * keeps_head
+        kept_weight, kept_bias = (values * keeps_head for values in model.classifier.parameters())
+        offsets = inputs @ kept_weight.T + kept_bias
     mean, factors = inputs.mean(0), _layer_factors(inputs, model.depth)
     inputs = (inputs - mean) * factors
 
@@ -172,9 +186,9 @@ def probe_features(
     unscaled = weight * factors * share
     found = {
         "fitted_logits": logits(inputs, offsets, weight, bias),
-        "weight": unscaled,
+        "weight": kept_weight + unscaled,
         # With one class a row, the biases are shrunk alike, so that the answers stay what they were.
-        "bias": bias * (1 if targets.is_floating_point() else share) - unscaled @ mean,
+        "bias": kept_bias + bias * (1 if targets.is_floating_point() else share) - unscaled @ mean,
     }
     unseen = out_of_fold(folds, config.num_labels, of_a_fold)
     return {name: values.cpu().numpy() for name, values in found.items()} | {"logits": unseen}

@@ -14,8 +14,6 @@ from sklearn.linear_model import LogisticRegression
 from torch.nn import functional
 
 from bert_hf.convert.loading import load_model, load_tokenizer
-from bert_hf.data.batches import Batches, layout_for
-from bert_hf.data.collators import PackingCollator
 from bert_hf.data.rows import TokenizedRows
 from bert_hf.data.splits import out_of_fold, subset
 from bert_hf.model import BertHFForSequenceClassification
@@ -27,6 +25,7 @@ from bert_hf.tasks.classification.decisions import as_targets
 from bert_hf.tasks.classification.labels import SINGLE_LABEL
 from bert_hf.tasks.classification.probe import Probe
 from bert_hf.tasks.topics import COUNTED_TOKENS, fit_topics
+from bert_hf.training.evaluation import predict_features
 from bert_hf.training.objectives import Topics
 
 # Many classes are subjects or intents, and neighbours share those. Two or three, such as moods, cut across the
@@ -40,10 +39,7 @@ _SHARPNESS = 2.0
 def pseudo_label(run: Run, folder: Path, texts: TokenizedRows, counted: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """For `with_soft_labels`, from the classifier in `folder`. `counted` is what `count_models` gave."""
     model = load_model(BertHFForSequenceClassification, folder, new_head=False)
-    runner, config = run.runner(model, shared=False), model.config
-    features = runner.by_sample(
-        Batches(texts, PackingCollator(load_tokenizer(folder)), layout_for(model)), model.pool_packed
-    )
+    features, config = predict_features(run.runner(model, shared=False), texts, load_tokenizer(folder)), model.config
     with torch.no_grad():
         logits = model.classify_pooled(torch.from_numpy(features).to(model.device)).cpu().numpy()
     targets = as_targets(logits, config.problem_type)

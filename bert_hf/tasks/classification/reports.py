@@ -1,5 +1,6 @@
 """A classifier's results on labelled rows: the metrics, and the files that explain them."""
 
+import copy
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,8 +37,16 @@ class Scored:
 
     def __post_init__(self) -> None:
         self.labels = self.split.labels
+        if len(self.split.names) > self.config.num_labels:
+            self.config, self.logits = copy.deepcopy(self.config), self.padded(self.logits)
+            self.config.id2label = dict(enumerate(self.split.names))
         self.decisions = decide(self.logits, self.config.problem_type, self.threshold)
         self.scores = probabilities(self.logits, self.config.problem_type).max(1)
+
+    def padded(self, logits: np.ndarray) -> np.ndarray:
+        """With a column that never wins for each label that only the split has."""
+        missing = max(0, len(self.split.names) - logits.shape[1])
+        return np.hstack([logits, np.minimum(logits.min(1, keepdims=True) - 1, -20).repeat(missing, 1)])
 
     def metrics(self, known_labels: np.ndarray | None) -> Scores:
         """With `known_labels`, also as `baseline_*` the scores of always answering the commonest of those."""

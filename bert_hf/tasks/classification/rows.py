@@ -21,6 +21,7 @@ class Split:
     examples: Examples
     targets: np.ndarray  # of every example
     rows: np.ndarray  # the examples that belong to this split
+    names: Sequence[str] = ()  # of the labels: the model's, and then any that only this split has
 
     @property
     def labels(self) -> np.ndarray:
@@ -48,10 +49,13 @@ class ClassifierTokenizer:
 
     def _table(self, columns: Sequence[list[str]]) -> pa.Table:
         encodings = encode_ends(self.backend, columns, self.config.longest_input or 0)
-        table = shortened(*flatten([encoding.ids for encoding in encodings]), self.config, len(columns) == 2)
+        ids, lengths = flatten([encoding.ids for encoding in encodings])
+        table = shortened(ids, lengths, self.config, len(columns) == 2)
+        table = table.append_column("is_cut", pa.array(lengths > (self.config.longest_input or np.inf)))
         return table if len(columns) == 2 else table.drop_columns("first_lengths")
 
     def _rows(self, table: pa.Table, numbers: np.ndarray, labels: np.ndarray | None = None) -> TokenizedRows:
         first_lengths = table["first_lengths"].to_numpy() if "first_lengths" in table.column_names else None
         ids = RaggedColumn(table["input_ids"])
-        return TokenizedRows(ids, numbers, first_lengths=first_lengths, labels=labels, window=self.config.window)
+        cut = int(table["is_cut"].to_numpy()[numbers].sum())
+        return TokenizedRows(ids, numbers, None, first_lengths, labels, window=self.config.window, cut=cut)

@@ -17,7 +17,7 @@ from bert_hf.tasks.classification.labels import MULTI_LABEL
 from bert_hf.tasks.classification.probe import Probe
 from bert_hf.tasks.classification.reports import Scored
 from bert_hf.tasks.classification.teaching import Teacher
-from bert_hf.tasks.fine_tuning import mark_if_chosen, rows_scored
+from bert_hf.tasks.fine_tuning import lines_on_seen_rows, mark_if_chosen, rows_scored
 
 _SHOWN = {"accuracy": "accuracy", "micro_f1": "micro F1", "f1": "macro F1", "rmse": "RMSE", "mae": "MAE"}
 _FEWEST_ROWS_TO_TELL = 40  # on fewer, a model that is right three times in four may pass for guessing
@@ -50,7 +50,7 @@ def all_scores(
         scores["eval_model"] = "probe" if data.has_few_labels else "saved model"
 
     def add_rival(rival: str, split: str, logits: np.ndarray, threshold: float) -> None:
-        found = metrics.score(logits, scored[split].labels, problem_type, threshold)
+        found = metrics.score(scored[split].padded(logits), scored[split].labels, problem_type, threshold)
         scores.update(prefixed(f"{split}_{rival}", metrics.main_ones(found)))
 
     # TF-IDF learns from the rows that the scored model learned from, and gets its threshold in the same way.
@@ -83,7 +83,7 @@ def all_scores(
 
 def summarize(results: Scores) -> Summary:
     if (split := scored_split(results)) is None:
-        return Summary()
+        return Summary(lines_on_seen_rows(results))
     heading, model = rows_scored(results, split), "this model"
     is_of_the_probe = results.get(f"{split}_model") == "probe"
     if is_of_the_probe:
@@ -92,6 +92,9 @@ def summarize(results: Scores) -> Summary:
         model = "a trial without them"
     rivals = {"teacher": "its teacher", "tfidf": "TF-IDF, linear", "baseline": "one answer for all"}
     lines = score_table(results, heading, {split: model} | prefixed(split, rivals), _SHOWN)
+    lines += lines_on_seen_rows(results)
+    if absent := results.get(f"{split}_classes_absent"):
+        lines.append(f"{absent} of the model's classes have no row here. They were not scored, and count as 0 in F1.")
     if is_of_the_probe:
         lines.append("The saved model was then tuned on all labelled rows, so only a --test_file can score it.")
     elif results.get("tfidf_train_samples", np.inf) < results["train_samples"] and "trial_samples" not in results:
@@ -108,6 +111,12 @@ def _remarks(results: Scores, split: str, model: str) -> list[str]:
         return [
             f"{model.capitalize()} has learned nothing that these rows can show: it does no better than guessing. "
             "Check the data with `bert-hf inspect`, then try more data, a longer run or another encoder."
+        ]
+    accuracy, of_one_answer = (results.get(f"{split}{name}_accuracy", 0) for name in ("", "_baseline"))
+    if accuracy < of_one_answer and f"{split}_micro_f1" not in results:
+        return [
+            f"Always giving the commonest label is more accurate than {model} ({of_one_answer:.1%} against "
+            f"{accuracy:.1%}). If accuracy matters more than the rare classes, pass --class_weights none."
         ]
     metric = next(name for name in ("rmse", "micro_f1", "f1") if f"{split}_{name}" in results)
     ours, theirs = results[f"{split}_{metric}"], results.get(f"{split}_tfidf_{metric}")

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -40,10 +41,12 @@ def starting_classifier(
     name, saved = str(arguments.model_name_or_path), run.start.checkpoint and load_config(run.start.checkpoint)
     base = load_config(name)
 
-    found = Labels.fit(data.files["train"], arguments.problem_type, arguments.keep_labels_apart)
+    fit_labels = partial(Labels.fit, data.files["train"], arguments.problem_type, arguments.keep_labels_apart)
+    found = fit_labels(fewest=1 if head_of(base) == OF_TEXTS else 2)
     known = _known_labels(base, found, arguments.pooling)
+    found = found if known or len(found.names) > 1 else fit_labels()  # one class serves only beside known ones
     names = saved.label_names if saved else [*known, *_new_names(found, known)]
-    data.split(run, replace(found, names=names))
+    data.split(run, replace(found, names=names), len(known))
     keeps_head = bool(known) and (found.problem_type != REGRESSION or _has_like_targets(base, data.training.labels))
 
     own = own_tokenizer(name, arguments.trust_remote_code)
@@ -62,7 +65,7 @@ def starting_classifier(
     set_seed(run.seed)
     model = load_model(BertHFForSequenceClassification, name, **fields)
     change_vocabulary(model, own, tokenizer)
-    model.encoder.requires_grad_(not arguments.freeze_encoder)
+    model.encoder.requires_grad_(not defaults.freezes_encoder(run))
     if keeps_head:
         _copy_head(load_model(BertHFForSequenceClassification, name, new_head=False), model)
         logger.info("The head of %s is kept, with %d new label(s).", name, len(names) - len(known))
@@ -116,7 +119,7 @@ def _config_fields(
             "target_scale": float(targets.std(dtype=np.float64)) or 1.0,
         }
     if keeps_head:
-        fields |= {key: getattr(base, key) for key in ("truncation", "target_mean", "target_scale")}
+        fields |= {key: getattr(base, key) for key in ("truncation", "target_mean", "target_scale", "threshold")}
         fields["pooling"] = _pooling_flag(base)
         fields["max_seq_length"] = max(fields["max_seq_length"], base.max_seq_length or 0)
     given = {key: getattr(arguments, key) for key in _READING}
@@ -151,14 +154,17 @@ def _pooling_flag(config: BertHFConfig) -> str:
 
 
 def _known_labels(base: BertHFConfig, found: Labels, pooling: str | None) -> list[str]:
-    """All labels of the model to start from, if it is a classifier whose head can serve for some of these."""
+    """All labels of the model to start from, if it is a classifier whose head can serve for these.
+
+    It cannot if they are several and all new: those are another task's.
+    """
     is_wanted = pooling == _pooling_flag(base) or pooling is None and not has_stock_class(base)
     if head_of(base) != OF_TEXTS or problem_type_of(base) != found.problem_type or not is_wanted:
         return []
     if has_stock_class(base) and not base.stock_head:  # of a family whose head we cannot express
         return []
     known = base.label_names
-    return known if len(_new_names(found, known)) < len(found.names) else []
+    return known if len(found.names) == 1 or len(_new_names(found, known)) < len(found.names) else []
 
 
 def _new_names(found: Labels, known: list[str]) -> list[str]:

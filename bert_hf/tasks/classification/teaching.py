@@ -107,7 +107,8 @@ def with_soft_labels(
         repeats = np.clip(round(_LABELLED_SHARE * len(others) / len(numbers)), 1, _MOST_REPEATS)
         numbers = np.append(np.tile(numbers, repeats), others)
     ids = RaggedColumn(pa.chunked_array([chunk for part in parts for chunk in part.input_ids.column.chunks]))
-    first_lengths = None if labelled.first_lengths is None else np.concatenate([part.first_lengths for part in parts])
+    of_pairs = [part.first_lengths for part in parts if part.first_lengths is not None]
+    first_lengths = np.concatenate(of_pairs) if of_pairs else None
     return replace(labelled, input_ids=ids, numbers=numbers, first_lengths=first_lengths, labels=targets)
 
 

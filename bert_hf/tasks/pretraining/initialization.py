@@ -73,7 +73,7 @@ def word_vectors(tokens: np.ndarray, vocabulary: int, width: int) -> Tensor:
     evened = reduced @ (axes * variances.clamp(min=1e-3) ** -0.25) @ axes.T  # halfway to equal variances
     spread = torch.linalg.qr(torch.randn(width, len(axes))).Q.T
     vectors = torch.zeros(vocabulary, width)
-    vectors[words] = functional.normalize(evened @ spread, eps=1e-3) * width**0.5
+    vectors[torch.from_numpy(words)] = functional.normalize(evened @ spread, eps=1e-3) * width**0.5
     return vectors
 
 

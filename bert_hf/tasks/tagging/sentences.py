@@ -3,14 +3,17 @@
 import logging
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from itertools import compress
 from operator import eq
 from pathlib import Path
 
 import numpy as np
 from scipy.special import log_softmax, softmax
 
+from bert_hf.data.ragged import IGNORED
 from bert_hf.data.rows import TokenizedRows
 from bert_hf.files.reading import Texts
+from bert_hf.files.reading.tagged import NO_TAG
 from bert_hf.files.writing import write_table
 from bert_hf.inference.scores import (
     Scores,
@@ -45,7 +48,7 @@ def word_answers(logits: np.ndarray, words: Words, tags: Tags) -> tuple[list[lis
 
 @dataclass
 class Sentences:
-    """Some `rows` of a file's `texts`. `true` has their tags as the model spells them."""
+    """Some `rows` of a file's `texts`. `true` has the tags of the words that have one, as the model spells them."""
 
     texts: Texts
     rows: np.ndarray
@@ -53,15 +56,26 @@ class Sentences:
     tags: Tags
 
     def __post_init__(self) -> None:
-        self.words: list[list[str]] = self.texts.dataset.data.column("words").take(self.rows).to_pylist()
+        table = self.texts.dataset.data.table.take(self.rows)
+        self._all_words = table["words"].to_pylist()
+        self._has_tag = [[tag not in NO_TAG for tag in tags] for tags in table["tags"].to_pylist()]
+        self.words = self._of_tagged_words(self._all_words)
 
-    def tokenize(self, tokenizer: WordTokenizer) -> TokenizedRows:
-        self.tokenized = tokenizer(*zip(*map(as_text, self.words), strict=True))
-        self.token_tags = self.tokenized.tags_of_tokens(self.tags.numbers(self.true), self.tags.within_a_word())
-        return self.tokenized.with_targets(self.token_tags)
+    def _of_tagged_words(self, rows: list[list[str]]) -> list[list[str]]:
+        return [list(compress(*row)) for row in zip(rows, self._has_tag, strict=True)]
+
+    def tokenize(self, tokenizer: WordTokenizer, for_training: bool = False) -> TokenizedRows:
+        """Outside training every token has a target, since only those get logits."""
+        self.tokenized = tokenizer(*zip(*map(as_text, self._all_words), strict=True))
+        has_tag = np.concatenate(self._has_tag)
+        of_words = np.zeros(len(has_tag), np.int64)
+        of_words[has_tag] = self.tags.numbers(self.true)
+        self.token_tags = self.tokenized.tags_of_tokens(of_words, self.tags.within_a_word())
+        self._is_counted = has_tag[self.tokenized.words_of_tokens]
+        return self.tokenized.with_targets(np.where(self._is_counted | (not for_training), self.token_tags, IGNORED))
 
     def answers(self, logits: np.ndarray) -> list[list[str]]:
-        return word_answers(logits, self.tokenized, self.tags)[0]
+        return self._of_tagged_words(word_answers(logits, self.tokenized, self.tags)[0])
 
     def remembered_from(self, training: "Sentences") -> list[list[str]]:
         """The baseline: each word's commonest tag in `training`, and for a new word the commonest of all."""
@@ -103,7 +117,8 @@ class Sentences:
         tokens = self.tokenized.words_of_tokens
         losses = -log_softmax(logits.astype(np.float64), axis=1)[np.arange(len(tokens)), self.token_tags]
         sentences = np.arange(len(self.true)).repeat(self.tokenized.counts)[tokens]
-        sums = resampled_sums(loss=np.bincount(sentences, losses), tokens=np.bincount(sentences))
+        counted = self._is_counted
+        sums = resampled_sums(loss=np.bincount(sentences, losses * counted), tokens=np.bincount(sentences, counted))
         return with_interval("loss", sums["loss"] / sums["tokens"])
 
     def explain(self, given: list[list[str]], folder: Path | None) -> None:

@@ -14,10 +14,10 @@ from bert_hf.convert.loading import load_config, load_model, load_tokenizer
 from bert_hf.convert.stock import stock_head_fields
 from bert_hf.convert.vocabulary import change_vocabulary
 from bert_hf.data.coverage import sample_lengths, sample_of_texts, with_missing_characters
-from bert_hf.data.splits import hold_out_stratified, subset, text_ids
+from bert_hf.data.splits import hold_out_stratified, subset, text_ids, with_classes_on_both_sides
 from bert_hf.data.tokenizer import tokenizer_fields
 from bert_hf.errors import InputError
-from bert_hf.files.reading import read_tagged
+from bert_hf.files.reading import Texts, read_tagged
 from bert_hf.model import BertHFConfig, BertHFForTokenClassification
 from bert_hf.runs.run import Run
 from bert_hf.tasks.configs import checked_length, own_tokenizer, tokenizer_to_save, usual_length
@@ -26,6 +26,7 @@ from bert_hf.tasks.tagging.sentences import Sentences
 from bert_hf.tasks.tagging.tags import Tags, written_tags
 
 logger = logging.getLogger(__name__)
+_FEWEST_DOCUMENTS, _RUNS = 5, 40
 
 
 class TaggedData:
@@ -35,7 +36,7 @@ class TaggedData:
         columns = arguments.text_column_names, arguments.label_column_name
         self.files = {name: read_tagged(source, *columns) for name, source in sources(arguments).items()}
         self.fingerprints = fingerprints(self.files)
-        written = {name: written_tags(texts, arguments.tag_names) for name, texts in self.files.items()}
+        self._written = written = {name: written_tags(texts, arguments.tag_names) for name, texts in self.files.items()}
         self.tags = Tags.fit(self.files["train"], written["train"])
         self.true = {name: self.tags.checked(texts, written[name]) for name, texts in self.files.items()}
 
@@ -46,10 +47,13 @@ class TaggedData:
             has_tag[name][np.arange(len(tags)).repeat(list(map(len, tags))), self.tags.numbers(tags)] = True
 
         def hold_out() -> np.ndarray:
-            ids = text_ids(training.dataset, training.fingerprint)
-            return hold_out_stratified(ids, has_tag["train"], run.arguments.validation_split_percentage, run.data_seed)
+            ids, seed = text_ids(training.dataset, training.fingerprint), run.data_seed
+            documents, percentage = _documents(training), run.arguments.validation_split_percentage
+            held = hold_out_stratified(documents, np.zeros(len(ids), int), percentage, seed)
+            held = with_classes_on_both_sides(held, documents, has_tag["train"], seed)
+            return held & ~np.isin(ids, ids[~held])
 
-        self.splits, self.report = split_rows(
+        self.splits, self.report, self.seen = split_rows(
             run, self.files, has_tag, hold_out, lambda rows, _, most, seed: subset(rows, most, seed)
         )
         self.training_rows = self.splits["train"][1]
@@ -57,10 +61,20 @@ class TaggedData:
 
     def sentences(self, tags: Tags) -> dict[str, Sentences]:
         """Of each split, for a model with these `tags`."""
+        true = {name: tags.checked(texts, self._written[name]) for name, texts in self.files.items()}
         return {
-            split: Sentences(self.files[name], rows, [self.true[name][row] for row in rows], tags)
+            split: Sentences(self.files[name], rows, [true[name][row] for row in rows], tags)
             for split, (name, rows) in self.splits.items()
         }
+
+
+def _documents(texts: Texts) -> np.ndarray:
+    """Each sentence's. Those of one document share its names, so they would flatter a tagger if they were parted.
+
+    Where the data marks too few, runs of neighbouring sentences serve as documents.
+    """
+    rows, starts = np.arange(len(texts.dataset)), texts.document_starts
+    return np.searchsorted(starts, rows, "right") if len(starts) >= _FEWEST_DOCUMENTS else rows * _RUNS // len(rows)
 
 
 def starting_tagger(run: Run, data: TaggedData) -> tuple[BertHFForTokenClassification, PreTrainedTokenizerBase]:

@@ -1,6 +1,7 @@
-"""Tags as people write them: plain ones, or entities in BIO, IOB1, BIOES or BILOU. A model learns entities in BIO."""
+"""Tags as people write them: plain ones, or entities in any usual scheme. A model learns entities in BIO."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -10,10 +11,15 @@ import numpy as np
 from bert_hf.data.ragged import starts_of
 from bert_hf.errors import InputError
 from bert_hf.files.reading import Texts
+from bert_hf.files.reading.tagged import NO_TAG
 
 OUTSIDE = "O"
 Span = tuple[str, int, int]  # a type, its first word, and the word after its last
 _OF_AN_ENTITY = re.compile(r"([BIESLU])(?:[-_](.+))?")
+_FORMS = [
+    re.compile(form, re.IGNORECASE)
+    for form in ("(?P<role>[BIMESLU])[-_](?P<type>.+)", "(?P<type>.+)[-_](?P<role>[BIMESLU])")
+]
 _NO_TYPE = "entity"  # for a bare B or I
 
 
@@ -42,6 +48,25 @@ def as_bio(tags: Sequence[str]) -> list[str]:
     for kind, start, end in entities(tags):
         spelled[start:end] = [f"B-{kind}", *[f"I-{kind}"] * (end - start - 1)]
     return spelled
+
+
+def _respelled(written: list[list[str]], known: Sequence[str] = ()) -> list[list[str]]:
+    """With each entity's tag as in B-PER, from b-per, PER-B, M-PER or a bare PER. `known` are a model's tags."""
+    counts = Counter(tag for tags in written for tag in tags)
+    names = [name for name in counts if name.upper() != OUTSIDE]
+    forms = ({name: form.fullmatch(name) for name in names} for form in _FORMS)
+    matches = max(forms, key=lambda found: sum(map(bool, found.values())))
+    parts = {name: (match["role"], match["type"]) for name, match in matches.items() if match}
+    # Where most words are O, the others are entities. Among parts of speech, O is one of many.
+    if not parts and 2 * sum(counts[name] for name in names) < counts.total() and not set(names) <= set("BIESLU"):
+        parts = {name: ("I", name) for name in names}
+    spelling = {kind.casefold(): kind for _, kind in map(_parts, known)}
+    new = dict.fromkeys(counts.keys() - names, OUTSIDE) if parts else {}
+    for name in sorted(parts, key=lambda name: (-counts[name], parts[name][1])):
+        role, kind = parts[name]
+        kind = spelling.setdefault(kind.casefold(), kind.upper() if role.islower() else kind)
+        new[name] = f"{role.upper().replace('M', 'I')}-{kind}"
+    return [[new.get(tag, tag) for tag in tags] for tags in written]
 
 
 def _best_path(scores: np.ndarray, transitions: np.ndarray) -> list[int]:
@@ -75,16 +100,18 @@ class Tags:
     @classmethod
     def fit(cls, texts: Texts, written: list[list[str]]) -> "Tags":
         """`written` has the tags of each of the `texts`."""
-        names = {tag for tags in written for tag in tags}
+        names, respelled = ({tag for tags in rows for tag in tags} for rows in (written, _respelled(written)))
         if len(names) < 2:
             raise InputError(f"{texts.place(0)}: every word has the tag {names.pop()!r}. Check --label_column_name.")
-        if not _are_entity_tags(names):
+        # A few parts of speech, such as NN-S, only look like entities.
+        if not _are_entity_tags(names) and not (OUTSIDE in respelled and _are_entity_tags(respelled)):
             return cls(sorted(names))
-        kinds = sorted({_parts(name)[1] for name in names} - {""})
+        kinds = sorted({_parts(name)[1] for name in respelled} - {""})
         return cls([OUTSIDE, *(f"{role}-{kind}" for kind in kinds for role in "BI")])
 
     def checked(self, texts: Texts, written: list[list[str]]) -> list[list[str]]:
         """The tags as a model learns them. Held-out data may have tags that it lacks: it gets those wrong."""
+        written = _respelled(written, self.names) if self.mark_entities else written
         names = {tag for tags in written for tag in tags}
         if not self.mark_entities:
             if names.isdisjoint(self.names):
@@ -129,15 +156,16 @@ class Tags:
 
 
 def written_tags(texts: Texts, tag_names: Sequence[str] | None) -> list[list[str]]:
-    """Each sentence's tags. Numbers stand for `tag_names`, since they do not show where an entity begins."""
-    written = texts.dataset.data.column("tags").to_pylist()
-    if not all(tag.isdecimal() for tags in written for tag in tags):
+    """The tags of the words that have one. Numbers need `tag_names`: they do not show where an entity begins."""
+    written = [[tag for tag in tags if tag not in NO_TAG] for tags in texts.dataset.data.column("tags").to_pylist()]
+    if not all(re.fullmatch(r"\d+(\.0*)?", tag) for tags in written for tag in tags):
         return written
+    written = [[int(float(tag)) for tag in tags] for tags in written]
     for index, tags in enumerate(written):
-        if (highest := max(map(int, tags))) >= len(tag_names or ()):
+        if (highest := max(tags)) >= len(tag_names or ()):
             raise InputError(
                 f"{texts.place(index)}: the tags are numbers, and {highest} has no name. Name them in their order, "
                 "as in --tag_names O B-PER I-PER."
             )
     assert tag_names is not None
-    return [[tag_names[int(tag)] for tag in tags] for tags in written]
+    return [[tag_names[tag] for tag in tags] for tags in written]

@@ -37,7 +37,7 @@ def buckets_of(weights: list[nn.Parameter], sources: dict[Tensor, Tensor], most:
     """Makes each weight's `grad` a part of one buffer. The buckets come last first, as the backward pass fills them."""
     # Each part starts on a 64-byte boundary; kernels are vectorised only for aligned tensors.
     sizes = np.array([weight.numel() + -weight.numel() % 16 for weight in weights])
-    flat, starts = torch.zeros(sizes.sum(), device=weights[0].device), sizes.cumsum() - sizes
+    flat, starts = torch.zeros(int(sizes.sum()), device=weights[0].device), sizes.cumsum() - sizes
     for weight, start in zip(weights, starts, strict=True):
         weight.grad = flat[start : start + weight.numel()].view_as(weight)
 
