@@ -293,9 +293,9 @@ def _arguments(kind: type, flags: dict[str, Any], **data: Any) -> Any:
     values: dict[str, Any] = {}
     for name, value in (flags | data).items():
         if name not in own and name not in trainers:
-            guesses = difflib.get_close_matches(name, [*own, *trainers], 1)
+            matches = difflib.get_close_matches(name, [*own, *trainers], 1)
             raise InputError(
-                f"{name} is not a keyword of this function{f'; did you mean {guesses[0]}' if guesses else ''}."
+                f"{name} is not a keyword of this function{f'; did you mean {matches[0]}' if matches else ''}."
             )
         if name.endswith("_file"):
             values[name] = _data(value, has_labels=name != "unlabelled_file")

@@ -101,6 +101,6 @@ def parse_flags(kind: type, words: Sequence[str], program: str = "bert-hf") -> d
         values["training"] = vars(training)
         known += [flag for flag in trainer_parser._option_string_actions if "-" not in flag[2:]]
     if rest:
-        guesses = difflib.get_close_matches(rest[0], known, 1)
-        parser.error(f"{rest[0]} is not a flag of this command{f'; did you mean {guesses[0]}' if guesses else ''}")
+        matches = difflib.get_close_matches(rest[0], known, 1)
+        parser.error(f"{rest[0]} is not a flag of this command{f'; did you mean {matches[0]}' if matches else ''}")
     return values

@@ -34,14 +34,9 @@ def export_stock(name: str, folder: Path) -> tuple[str, float]:
     if getattr(model, "nsp", None) is not None and stock_type(model.config) != "bert":
         logger.warning("Stock ModernBERT has no next-sentence head, so the export leaves it out.")
         model.nsp = None
-    stock = to_stock(model)
-    stock.config.update(
-        {
-            **EXPORT_MARK,
-            **dict.fromkeys(("bos_token_id", "cls_token_id"), tokenizer.cls_token_id),
-            **dict.fromkeys(("eos_token_id", "sep_token_id"), tokenizer.sep_token_id),
-        }
-    )
+    ids = dict.fromkeys(("bos_token_id", "cls_token_id"), tokenizer.cls_token_id)
+    ids |= dict.fromkeys(("eos_token_id", "sep_token_id"), tokenizer.sep_token_id)
+    stock = to_stock(model, **ids, **EXPORT_MARK)
     with quiet_transformers():
         stock.save_pretrained(folder)
         stock = type(stock).from_pretrained(folder, use_kernels=False)
@@ -96,13 +91,13 @@ def stock_type(config: BertHFConfig) -> str:
     raise InputError(f"{reason}. {_OTHER_WAYS}")
 
 
-def to_stock(model: PreTrainedModel) -> PreTrainedModel:
+def to_stock(model: PreTrainedModel, **more_fields: Any) -> PreTrainedModel:
     """The stock model with the same weights: a bare encoder, or one with the same heads."""
     config, model_type = model.config, stock_type(model.config)
     family = FAMILIES[model_type]
     bare = isinstance(model, BertHFModel)
     weights = model.state_dict(prefix="encoder." if bare else "")  # named as in a model with a head
-    fields = family.stock_fields(config)
+    fields = family.stock_fields(config) | more_fields
     if head := head_of(config):
         if config.stock_head != stock_head_fields(config, head == OF_TOKENS).get("stock_head"):
             mend = "train it with --pooling stock" if head == OF_TEXTS else "train it with `bert-hf tag`"

@@ -80,7 +80,7 @@ class RaggedColumn:
             yield values[chosen[first : first + len(lengths)].repeat(lengths)]
 
     def count(self, value: int) -> np.ndarray:
-        """How often `value` stands in each row."""
+        """How often `value` occurs in each row."""
         counts = (
             np.append(0, (values == value).cumsum())[np.append(0, sizes.cumsum())] for values, sizes in self.chunks()
         )

@@ -29,7 +29,7 @@ def text_ids(dataset: datasets.Dataset, fingerprint: str) -> np.ndarray:
 
 
 def hold_out_documents(documents: np.ndarray, line_ids: np.ndarray, percentage: float | None, seed: int) -> np.ndarray:
-    """A mask of the lines held out. None of them also stands in training.
+    """A mask of the lines held out. None of them also occurs in training.
 
     Documents are held out whole, with their copies; or, if nearly all text is in huge documents, the end of one.
     """

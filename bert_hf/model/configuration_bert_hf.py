@@ -62,7 +62,7 @@ class BertHFConfig(PreTrainedConfig):
     local_window: int = 64
     local_rope_base: float | int = 10000.0
 
-    # The config of a stock encoder that stands in for ours, when ours cannot express its layout.
+    # The config of a stock encoder that takes the place of ours, when ours cannot express its layout.
     backbone: dict | None = None
 
     next_sentence_head: bool = False

@@ -1,4 +1,4 @@
-"""What documents are about, by latent semantic analysis: terms are alike if they stand in the same documents.
+"""What documents are about, by latent semantic analysis: terms are alike if they occur in the same documents.
 
 A term is a token, or a common pair of neighbouring tokens, such as "not good".
 """

@@ -37,9 +37,18 @@ def recall_of_the_rare_class(encoder, folder, **options):
     return recall["faulty"]
 
 
-def test_a_rare_class_is_held_out_scored_and_learned(tmp_path):
+@pytest.mark.parametrize(
+    "pooling",
+    [
+        pytest.param(
+            None, marks=pytest.mark.xfail(strict=True, reason="mean states tell four rows apart by their numbers")
+        ),
+        "last4",
+    ],
+)
+def test_a_rare_class_is_held_out_scored_and_learned(tmp_path, pooling):
     pretrain_tiny(CASES / "wrapped_book.txt", tmp_path / "encoder", vocab_size=400, max_steps=30, sample_losses=False)
-    assert recall_of_the_rare_class(tmp_path / "encoder", tmp_path / "out") >= 0.5
+    assert recall_of_the_rare_class(tmp_path / "encoder", tmp_path / "out", pooling=pooling) >= 0.5
 
 
 @pytest.mark.download

@@ -7,6 +7,7 @@ import pytest
 
 import bert_hf
 from bert_hf.errors import InputError, RunStopped
+from bert_hf.tasks.classification import teaching
 from bert_hf.tasks.classification.pseudo_labels import mixing_shares, with_neighbours
 from tests.support import BAD, FILLER, GOOD, assert_same_weights, classify_tiny, write_rows
 
@@ -78,7 +79,9 @@ def test_a_student_learns_its_teachers_answers_and_resumes(tmp_path, encoder, fi
 
 
 @pytest.mark.parametrize("problem", ["multi_label_classification", "regression", "pairs"])
-def test_every_kind_of_classifier_self_trains_from_python(tmp_path, encoder, problem):
+def test_every_kind_of_classifier_self_trains_from_python(tmp_path, encoder, problem, monkeypatch):
+    given, join = {}, teaching.with_soft_labels
+    monkeypatch.setattr(teaching, "with_soft_labels", lambda *rows, **soft: given.update(soft) or join(*rows, **soft))
     rng, columns = random.Random(0), ["text", "text_pair"] if problem == "pairs" else ["text"]
     rows = [dict.fromkeys(columns, text(rng, *[(BAD, GOOD)[n % 2][0]] * 3)) for n in range(400)]
     label = {"multi_label_classification": lambda n: [n], "regression": lambda n: 50.0 + 10 * n}.get(problem, int)
@@ -87,7 +90,8 @@ def test_every_kind_of_classifier_self_trains_from_python(tmp_path, encoder, pro
     model = bert_hf.classify(
         labelled, unlabelled_file=rows[220:], model_name_or_path=encoder, output_dir=tmp_path, **flags
     )
-    assert model.metrics["unlabelled_samples"] == 180
+    assert np.corrcoef(given["unlabelled"][:, -1], np.arange(180) % 2)[0, 1] > 0.9  # the pseudo-labels are right
+    assert model.metrics["train_epochs"] * (model.metrics["train_samples"] + 180) == pytest.approx(60 * 16, rel=0.05)
     assert model.metrics["eval_pearson" if problem == "regression" else "eval_accuracy"] > 0.9
 
 

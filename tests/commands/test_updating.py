@@ -71,7 +71,11 @@ def test_updates_follow_one_another_and_resume(tmp_path, start, at_batch):
 
 def test_the_memory_has_no_text_and_is_not_pushed(start):
     with np.load(start / "False" / "memory.npz") as memory:
-        assert {name: values.dtype.kind for name, values in memory.items()} == dict(seen="u", features="f", labels="b")
+        assert {name: values.dtype.kind for name, values in memory.items()} == {
+            "seen": "u",
+            "features": "f",
+            "labels": "b",
+        }
     assert "memory.npz" not in [path.name for path in model_files(start / "False")]
 
 

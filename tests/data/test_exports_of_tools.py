@@ -50,6 +50,8 @@ FILES = {
     "underscore.conll": lines("{w} {t}", lambda tag: tag.replace("-", "_")),
     "bmes.conll": lines("{w} {t}").replace("zi I-", "zi M-").replace("bi I-", "bi E-").replace("no B-", "no S-"),
     "spreadsheet.tsv": lines("{w}\t{t}", quote=quoted),
+    "all_quoted.tsv": lines('"{w}"\t"{t}"', quote=lambda word: word.replace('"', '""')),
+    "empty_row.csv": lines("{s},{w},{t}", quote=quoted, header="sentence,word,tag\n").replace("\n0,Obi", "\n,,\n0,Obi"),
     "headed.tsv": lines("{w}\t{t}", quote=quoted, header="token\ttag\n"),
     "word_rows.csv": lines("{s},{w},{t}", quote=quoted, header="sentence_id,words,labels\n", gap="\n"),
     "first_rows.csv": lines("{first},{w},NN,{t}", quote=quoted, header="Sentence #,Word,POS,Tag\n", gap="\n"),
@@ -70,6 +72,11 @@ def test_every_layout_and_spelling_gives_the_same_entities(tmp_path, name):
 def test_words_with_their_tags_attached_are_refused(tmp_path):
     with pytest.raises(InputError, match="line 1: this is word/tag"):
         read(tmp_path, "a.txt", "Ada/B-PER left/O now/O\nMusa/B-PER left/O too/O\n")
+
+
+def test_sentence_numbers_are_not_taken_for_missing_tags(tmp_path):
+    with pytest.raises(InputError, match="no column of tags"):
+        read(tmp_path, "a.csv", lines("{s},{w}", quote=quoted, header="sentence_id,words\n"))
 
 
 @pytest.mark.parametrize("number", [int, float])

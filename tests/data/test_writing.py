@@ -97,9 +97,10 @@ def test_refusals(tmp_path, name, message):
     assert not list(tmp_path.iterdir())
 
 
-def test_passed_through_cells_are_unchanged(tmp_path):
+def test_passed_through_cells_are_unchanged_but_for_the_guard(tmp_path):
     write_table(tmp_path / "a.csv", open_table(source_of(CASES / "passed_through.csv")).batches())
-    assert (tmp_path / "a.csv").read_text() == (CASES / "passed_through.csv").read_text()
+    expected = (CASES / "passed_through.csv").read_text().replace("+00", "'+00").replace("@shop", "'@shop")
+    assert (tmp_path / "a.csv").read_text() == expected
 
 
 def test_odd_labels_are_read_back_from_predictions(tmp_path):

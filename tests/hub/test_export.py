@@ -14,6 +14,7 @@ from bert_hf.convert.loading import load_model, load_trained
 from bert_hf.errors import InputError, WriteError
 from bert_hf.model import BertHFForPreTraining, BertHFForSequenceClassification, BertHFModel
 from tests.hub.models import CLASSIC, RECIPE_LAYOUTS, TEXTS, ours, padded, save_ours, stock, tokenizer
+from tests.support import finish, start
 
 
 def run_export(source, destination, **options):
@@ -150,3 +151,8 @@ def test_onnx_answers_as_the_source_does(kind, saved, tmp_path, capsys, monkeypa
     capsys.readouterr()
     exec((folder / "README.md").read_text().split("```python")[1].split("```")[0], {})
     assert capsys.readouterr().out.startswith("[[")
+
+
+def test_an_export_prints_no_warning(tmp_path, encoder):
+    output = finish(start("-m", "bert_hf", "export", "--model_name_or_path", encoder, "--output_dir", tmp_path))
+    assert [line.split()[0] for line in output.splitlines()] == ["Wrote"]

@@ -105,7 +105,11 @@ def test_an_onnx_graph_makes_the_same_windows(tmp_path, windowed, onnxruntime):
 
 def test_an_encoder_with_learned_positions_reads_texts_that_are_longer_than_it(tmp_path, corpus, documents):
     pretrain_tiny(corpus, tmp_path / "encoder", config_overrides=f"{TINY},position_embedding_type=learned")
-    assert classify_tiny(tmp_path / "encoder", documents[0], tmp_path / "out", learning_rate=0.0)["eval_accuracy"] == 1
+    classify_tiny(tmp_path / "encoder", documents[0], tmp_path / "out")
+    model = bert_hf.load(tmp_path / "out")
+    texts = [f"{'film ' * 38}{word * 6}{'story ' * 39}" for word in ("dreadful ", "splendid ")]
+    assert len(model.tokenizer(texts[0]).input_ids) > 2 * model.model.config.max_position_embeddings
+    assert [row["prediction"] for row in model.predict(texts)] == ["0", "1"]
 
 
 def test_flags_that_windows_cannot_honour_are_refused(tmp_path, encoder, documents):

@@ -17,7 +17,8 @@ _CONLLU_COLUMNS = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "depr
 _NO_WORD_OF_ITS_OWN = re.compile(r"\d+[-.]\d+")  # in CoNLL-U: a contraction whose parts follow, or an elided word
 # Such as "# text = ...". A line "# O" is the word "#", and "#love" is a word too.
 _COMMENT = re.compile(r"# ?[\w.:-]+( [\w.:-]+)? ?= |# (id |new(doc|par)\b)")
-_QUOTED_BY_A_SPREADSHEET = re.compile(r'"(?=.*(?:""|[,;]).*")(?:[^"]|"")+"')
+_QUOTED = re.compile(r'"(?:[^"]|"")+"')
+_QUOTED_BY_A_SPREADSHEET = re.compile(rf'(?=".*(?:""|[,;]).*"){_QUOTED.pattern}')  # which quotes only where it must
 _SENTENCES_TO_JUDGE = 50
 _CONLL_SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")
 _ENTITY_TAG = re.compile(r"O|[BIMESLU][-_]\S+|\S+[-_][BIMESLU]", re.IGNORECASE)
@@ -77,6 +78,8 @@ def tagged_sentences(
     if is_conllu:
         word, tag = 1 if word is None else word, 3 if tag is None else tag
     word, tag = _find_columns(columns, word, tag)
+    if header and not tag_column and (names[tag].startswith("sent") or not any(columns[tag])):
+        raise InputError(f"{path} has no column of tags. Its columns are {list(header)}: choose with {LABEL_FLAG}.")
     if word == tag:
         raise InputError(f"{path}: column {tag + 1} cannot be both word and tag. Change {TEXT_FLAG} or {LABEL_FLAG}.")
     for lines in map(checked, chain(first, sentences)):
@@ -136,5 +139,6 @@ def _cells(line: str) -> list[str]:
     line = line.rstrip(" \t")
     if "\t" not in line:
         return re.split(" +", line.lstrip(" "))
-    cells = (cell.strip(" ") for cell in re.split("\t+", line))
-    return [cell[1:-1].replace('""', '"') if _QUOTED_BY_A_SPREADSHEET.fullmatch(cell) else cell for cell in cells]
+    cells = [cell.strip(" ") for cell in re.split("\t+", line)]
+    quoted = _QUOTED if all(map(_QUOTED.fullmatch, cells)) else _QUOTED_BY_A_SPREADSHEET
+    return [cell[1:-1].replace('""', '"') if quoted.fullmatch(cell) else cell for cell in cells]

@@ -121,14 +121,14 @@ def _has_a_word_a_row(shard: Shard) -> bool:
 
 
 def _word_rows(shard: Shard) -> Iterator[list[Line]]:
-    """A sentence ends at an empty row, or where the column that numbers the sentences has a new value."""
+    """A sentence ends where the column that numbers the sentences has a new value; without one, at an empty row."""
     at = next((place for place, name in enumerate(shard.columns) if re.match("sent", name_key(name))), None)
     sentence, count = "", 0
     lines: list[Line] = []
     for number, row in shard.rows():
         cells = list(map(cell_text, row))
         named = "" if at is None else cells[at]  # some give it at a sentence's first word alone
-        if lines and (not any(cells) or named not in ("", sentence)):
+        if lines and (not any(cells) if at is None else named not in ("", sentence)):
             yield lines
             lines, count = [], count + 1
         if any(cells) and not isinstance(row, RepeatedHeader):

@@ -107,7 +107,7 @@ class LabelledData:
         rows = np.sort(np.unique(ids, return_index=True)[1])
         rows = rows[~np.isin(ids[rows], np.concatenate(labelled))]
         if not len(rows):
-            raise InputError("Every text of --unlabelled_file also stands in the labelled data. Give other texts.")
+            raise InputError("Every text of --unlabelled_file also occurs in the labelled data. Give other texts.")
         most = run.arguments.max_unlabelled_samples
         if not most and not run.arguments.teacher:
             lengths = sample_lengths(texts.dataset, np.arange(len(ids)), tokenizer, longest).clip(max=longest)

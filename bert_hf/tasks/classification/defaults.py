@@ -27,12 +27,14 @@ def settings(
     if run.training.get("label_smoothing_factor") and config.problem_type != SINGLE_LABEL:
         raise InputError("--label_smoothing_factor applies only where each text has one class.")
     batch = 16 if len(rows) < 5000 else 32
-    if has_pseudo_labels:  # about 600 steps, or fewer where the texts are long
+    if run.choices.values["replays"]:  # the probe has fitted the head, and more steps cost the absent classes
+        epochs = 1
+    elif has_pseudo_labels:  # about 600 steps, or fewer where the texts are long
         epochs = np.clip(round(min(600 * batch / len(rows), SELF_TRAINING_TOKENS / rows.lengths.sum())), 1, 5)
     else:  # three epochs, or more for a small set. A random head needs more steps than one that starts trained
         steps, most = (200, 10) if head_is_fitted else (300, 20)
         epochs = np.clip(round(steps * batch / len(rows)), 3, most)
-    rate = _FROZEN_ENCODER_RATE if freezes_encoder(run) else fine_tuning_rate(config)
+    rate = _FROZEN_ENCODER_RATE if run.arguments.freeze_encoder else fine_tuning_rate(config)
     metric = METRICS[config.problem_type][0]
     return tuning_settings(run, metric, learning_rate=rate, global_batch=batch, num_train_epochs=float(epochs))
 

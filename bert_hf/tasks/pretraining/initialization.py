@@ -42,7 +42,7 @@ def initialize_from_text(
 ) -> None:
     """`tokens` is running training text, flat; `frequency_losses` has -log of each token's frequency.
 
-    `topics`, [vocabulary, any], also makes tokens alike that stand in the same documents.
+    `topics`, [vocabulary, any], also makes tokens alike that occur in the same documents.
     """
     table, decoder = model.encoder.embeddings.tokens.weight, model.mlm.decoder
     vocabulary, width = table.shape

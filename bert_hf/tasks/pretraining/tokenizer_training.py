@@ -208,7 +208,7 @@ def _framed_like_bert(tokenizer: Tokenizer) -> Tokenizer:
 
 
 def _character_counts(batches: Batches, tokenizer: Tokenizer) -> Counter[str]:
-    """How often each character other than a space stands in the normalised text."""
+    """How often each character other than a space occurs in the normalised text."""
     by_code = np.zeros(0x110000, np.int64)
     for texts in batches():
         seen = np.bincount(np.frombuffer("".join(texts).encode("utf-32-le"), np.uint32))
