@@ -53,6 +53,14 @@ def assert_answers_as_on_the_cpu(folder, texts):
         assert found["score"] == pytest.approx(expected["score"], abs=1e-4)
 
 
+def test_a_classifier_is_updated_with_a_new_class(tmp_path, encoder):
+    bert_hf.classify(labelled(60, 5), model_name_or_path=encoder, output_dir=tmp_path / "first", max_steps=4)
+    rows = [(f"music music music {word}", "music") for word in FILLER] * 4
+    model = bert_hf.classify(rows, model_name_or_path=tmp_path / "first", output_dir=tmp_path / "second")
+    texts, labels = zip(*labelled(4, 5), rows[0], strict=True)
+    assert tuple(row["prediction"] for row in model.predict(list(texts))) == labels
+
+
 def test_pretraining_with_its_defaults_learns(tmp_path, corpus, captures):
     encoder = bert_hf.pretrain(corpus, output_dir=tmp_path, config_overrides=TINY, max_steps=20, logging_steps=5)
     assert history(tmp_path, "mlm_loss")[-1] < history(tmp_path, "mlm_loss")[0] and 2 <= len(captures) <= 8
