@@ -112,6 +112,8 @@ def sweep(paths: inputs.Paths, flags: dict[str, Any], names: list[str], batch: i
 
 def best_rate(swept: dict[str, Any], name: str) -> float:
     runs = [run for key, run in swept.items() if key.startswith(f"{name},") and np.isfinite(run.get("loss", np.nan))]
+    if not runs:
+        raise RuntimeError(f"No rate of {name} ran to its end, so there is nothing to compare with.")
     return min(runs, key=lambda run: run["loss"])["rate"]
 
 
