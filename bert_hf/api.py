@@ -8,7 +8,7 @@ import logging
 import os
 import re
 import reprlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
@@ -175,7 +175,8 @@ def classify(
     data: Any = None,
     *,
     output_dir: str | os.PathLike | None = None,
-    model_name_or_path: str | os.PathLike | None = None,
+    model_name_or_path: str | os.PathLike | Sequence[str | os.PathLike] | None = None,
+    class_names: Sequence[str] | Mapping[str, str] | None = None,
     text_column_names: str | list[str] | None = None,
     label_column_name: str | None = None,
     test_file: Any = None,
@@ -192,9 +193,9 @@ def classify(
     callbacks: list | None = None,
     **flags: Any,
 ) -> TrainedModel:
-    """Fine-tunes a text classifier. The same call again resumes an unfinished run.
+    """Trains a text classifier. The same call again resumes an unfinished run.
 
-    `model_name_or_path` and `output_dir` are needed. A keyword that is left at None is chosen for the run.
+    `output_dir` is needed. A keyword that is left at None is chosen for the run.
 
     Args:
         data: A path, a DataFrame, a Dataset, a dict of columns, or a list of dicts or of (text, label) tuples.
@@ -203,7 +204,7 @@ def classify(
         **flags: Any other flag of `bert-hf classify`, or field of `TrainingArguments`.
 
     Example:
-        >>> model = bert_hf.classify(frame, model_name_or_path="out", output_dir="classifier")
+        >>> model = bert_hf.classify(frame, output_dir="classifier")
         >>> model.metrics["eval_accuracy"]
     """
     return _train("classify", ClassifyArguments, **locals())
@@ -310,6 +311,8 @@ def _arguments(kind: type, flags: dict[str, Any], **data: Any) -> Any:
 def _flag_value(name: str, value: Any) -> Any:
     if isinstance(value, Mapping) and name in ("config_overrides", "class_weights"):
         return ",".join(f"{key}={item}" for key, item in value.items())
+    if isinstance(value, Mapping) and name == "class_names":
+        return [f"{key}={item or ''}" for key, item in value.items()]
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 

@@ -40,7 +40,7 @@ class FileArguments:
         for name in ("train_file", "validation_file", "test_file", "unlabelled_file"):
             if getattr(self, name, None) is not None:
                 setattr(self, name, _names_or_data(getattr(self, name)))
-        for name in ("text", "column_names", "text_column_names"):
+        for name in ("text", "column_names", "text_column_names", "class_names"):
             if (given := getattr(self, name, None)) is not None:
                 # One string is one item, not a list of letters. A DataFrame's columns may be numbered.
                 items = [given] if isinstance(given, str | int) else list(given)
@@ -112,6 +112,12 @@ class RunArguments(TrainingDataArguments):
     # Any field of transformers.TrainingArguments, such as {"learning_rate": 1e-3}. On the command line, plain flags.
     training: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def named_models(self) -> list[str]:
+        """`model_name_or_path`, of which `classify` takes several."""
+        given = self.model_name_or_path or []
+        return [os.fspath(name) for name in ([given] if isinstance(given, str | os.PathLike) else given)]
+
     def held_out_source(self, split: Literal["validation", "test"]) -> "Source | None":
         """The split's own files, or else that split of the data set that is trained on."""
         files, name = getattr(self, f"{split}_file"), getattr(self, f"{split}_split_name")
@@ -167,6 +173,11 @@ class TagArguments(FineTuningArguments):
 class ClassifyArguments(LabelArguments, FineTuningArguments):
     """Fine-tune a text classifier. Recipe: sentiment."""
 
+    model_name_or_path: list[str] | None = flag(  # type: ignore[assignment]
+        "The folder or Hub model to start from, or several to choose among. By default a few small ones are compared."
+    )
+    class_names: list[str] | None = flag("Classes as NAME or NAME=DESCRIPTION. They suffice without any labelled rows.")
+    word_path: bool | None = flag("Add a linear model of the token n-grams, as far as it helps (default: true).")
     unlabelled_file: list[str] | None = flag("Texts without labels. The model also learns from pseudo-labels for them.")
     max_unlabelled_samples: int | None = flag("Use a seeded subset of this many of those texts.")
     teacher: str | None = flag("A trained classifier, whose answers the model learns to give.")
@@ -178,7 +189,7 @@ class ClassifyArguments(LabelArguments, FineTuningArguments):
     fit_head: bool | None = flag("First fit the head on the frozen encoder (default: true, but not for pairs).")
     calibrate: bool | None = flag("Fit the scores, and the multi-label threshold, on unseen rows (default: true).")
     class_weights: str | None = flag("'balanced', 'none', or as in spam=5,ham=1. By default rare ones gain.")
-    freeze_encoder: bool | None = flag("Train the head alone.")
+    freeze_encoder: bool | None = flag("Train the head alone (default: where tuning does not help).")
     adapt_epochs: float | None = flag("First continue MLM on the training texts for this many epochs.")
 
 

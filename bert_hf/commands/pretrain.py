@@ -8,7 +8,7 @@ from bert_hf.errors import InputError, describe
 from bert_hf.hub.card import MASK_FILLING
 from bert_hf.keywords import errors_naming
 from bert_hf.runs.fit import check_flags, fit
-from bert_hf.runs.run import NOTHING_HELD_OUT, Results, Run
+from bert_hf.runs.run import NOTHING_HELD_OUT, Results, Run, Trained
 from bert_hf.tasks.pretraining import defaults, reports
 from bert_hf.tasks.pretraining.data import Corpora, PretrainingData, stream_texts
 from bert_hf.tasks.pretraining.initialization import initialize
@@ -77,4 +77,4 @@ def _train(run: Run, texts: Corpora) -> None:
     # 5. The scores, a few filled masks, and the saved model.
     scores = trainer.training_figures | reports.held_out_scores(trainer)
     run.processes.on_main(lambda: reports.log_filled_masks(model, tokenizer, validation or data.corpus))
-    run.finish(trainer, scores, data.report, MASK_FILLING)
+    run.finish(Trained.by(trainer), scores, data.report, MASK_FILLING)

@@ -11,7 +11,7 @@ from bert_hf.hub.card import Summary, tagger_text
 from bert_hf.inference.scores import prefixed, score_table, scored_split, without_intervals
 from bert_hf.keywords import errors_naming
 from bert_hf.runs.fit import check_flags, fit
-from bert_hf.runs.run import NOTHING_HELD_OUT, Results, Run
+from bert_hf.runs.run import NOTHING_HELD_OUT, Results, Run, Trained
 from bert_hf.tasks import memory
 from bert_hf.tasks.fine_tuning import lines_on_seen_rows, mark_if_chosen, rows_scored
 from bert_hf.tasks.tagging.sentences import REPORT_FILES
@@ -87,7 +87,7 @@ def _train(run: Run, data: TaggedData) -> None:
         if split := scored_split(report):
             splits[split].explain(answers[split], folder)
 
-    run.finish(trainer, scores, report, tagger_text(model.config), write_reports)
+    run.finish(Trained.by(trainer), scores, report, tagger_text(model.config), write_reports)
 
 
 def _summarize(results: Results) -> Summary:

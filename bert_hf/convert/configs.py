@@ -138,7 +138,8 @@ def _refuse_unusable(name: str | Path, saved: dict[str, Any]) -> None:
         reason = f"has the model type {model_type}, which this version of transformers does not know"
     elif saved.get("quantization_config"):
         reason = "is quantised, so it cannot be trained"
-    elif str(saved.get("position_embedding_type")).startswith("relative_key"):
+    elif str(saved.get("position_embedding_type")).startswith("relative_key") and model_type != "modernbert":
+        # Some ModernBERT configs carry that field over from a BERT's, and it was never read.
         reason = "uses relative_key positions, which transformers no longer implements"
     else:
         return

@@ -37,14 +37,14 @@ from bert_hf.model.configuration_bert_hf import AUTO_CLASSES
 logger = logging.getLogger(__name__)
 
 _TOKEN_EMBEDDINGS = "encoder.embeddings.tokens.weight"
-_CLASSIFIER = ("head.", "classifier.")
+_CLASSIFIER = ("head.", "classifier.", "words.")
 _HEADS = ("mlm.", "nsp.", *_CLASSIFIER)
 _RESHAPED, _SURPLUS = "has other shapes than its config gives for", "has no place in its config for"
 _EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states")  # no command reads them, and no export has them
 HEAD_FIELDS = {
     "architectures", "id2label", "label2id", "problem_type", "pooling", "classifier_dropout", "max_seq_length",
     "truncation", "text_columns", "label_column", "keep_labels_apart", "target_mean", "target_scale", "threshold",
-    "max_windows", "stock_head", "strict_bio",
+    "max_windows", "stock_head", "strict_bio", "word_terms", "format_version",
 }  # fmt: skip
 
 
@@ -172,8 +172,8 @@ def load_tokenizer(name: str | Path, trust_remote_code: bool = False) -> PreTrai
 def _first_bert_options(name: str | Path) -> dict[str, Any]:
     """What AutoTokenizer cannot find out from a BERT folder that has no model_type and no tokenizer settings."""
     with suppress(InputError):  # a tokenizer's folder need not hold a model
-        if predates_model_types(read_config(name)) and (vocabulary := _file(name, "vocab.txt")):
-            if _file(name, "tokenizer_config.json") or _file(name, "tokenizer.json"):
+        if predates_model_types(read_config(name)) and (vocabulary := model_file(name, "vocab.txt")):
+            if model_file(name, "tokenizer_config.json") or model_file(name, "tokenizer.json"):
                 return {"config": BertConfig()}
             # Lowercasing, the default, would put a cased vocabulary's capitals out of reach.
             cased = re.search(r"^(##)?[A-Z][a-z]*$", Path(vocabulary).read_text("utf-8"), re.MULTILINE)
@@ -190,7 +190,7 @@ def _config_with_type(name: str | Path) -> dict[str, Any]:
         names = {key.rpartition(".")[0] for key in _read_weights(name)}
     norm = "encoder.layer.0.attention.output.LayerNorm"
     # Bare, RoBERTa and ELECTRA have BERT's weight names too. The first pads with id 1, and the second has no pooler.
-    bare_bert = {norm, "pooler.dense"} <= names and not saved.get("pad_token_id") and _file(name, "vocab.txt")
+    bare_bert = {norm, "pooler.dense"} <= names and not saved.get("pad_token_id") and model_file(name, "vocab.txt")
     other_classes = [kind for kind in saved.get("architectures") or () if not re.match("Bert(For|Model)", kind)]
     if other_classes or not (f"bert.{norm}" in names or bare_bert):
         raise InputError(
@@ -245,15 +245,15 @@ def reading_weights(name: str | Path) -> Iterator[None]:
         raise InputError(f"Cannot read the weights of {name}. Copy or download them again. ({error})") from error
 
 
-def _file(name: str | Path, filename: str) -> str | None:
+def model_file(name: str | Path, filename: str) -> str | None:
     return cached_file(str(name), filename, _raise_exceptions_for_missing_entries=False)
 
 
 def _read_weights(name: str | Path) -> dict[str, Tensor]:
     for filename in ("model.safetensors", "pytorch_model.bin"):
-        if path := _file(name, filename):
+        if path := model_file(name, filename):
             return load_state_dict(path)
-        if path := _file(name, f"{filename}.index.json"):
+        if path := model_file(name, f"{filename}.index.json"):
             shards = set(json.loads(Path(path).read_bytes())["weight_map"].values())
             return {k: v for shard in shards for k, v in load_state_dict(cached_file(str(name), shard)).items()}
     raise InputError(f"{name} has neither model.safetensors nor pytorch_model.bin. Give a trained PyTorch model.")

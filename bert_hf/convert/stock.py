@@ -99,7 +99,7 @@ def to_stock(model: PreTrainedModel, **more_fields: Any) -> PreTrainedModel:
     weights = model.state_dict(prefix="encoder." if bare else "")  # named as in a model with a head
     fields = family.stock_fields(config) | more_fields
     if head := head_of(config):
-        if config.stock_head != stock_head_fields(config, head == OF_TOKENS).get("stock_head"):
+        if config.word_terms or config.stock_head != stock_head_fields(config, head == OF_TOKENS).get("stock_head"):
             mend = "train it with --pooling stock" if head == OF_TEXTS else "train it with `bert-hf tag`"
             raise InputError(f"No stock class has this classifier's head. For one that has, {mend}. {_OTHER_WAYS}")
         fields |= {name: getattr(config, name) for name in ("id2label", "label2id", "problem_type")}

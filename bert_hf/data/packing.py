@@ -7,6 +7,7 @@ A packed batch has
     owner_ids                                 [rows, width], where samples are read in windows: each token's sample,
                                               from 1. `sample_ids` then numbers the windows
     starts, lengths, next_sentence_label      [samples]; `starts` index the flattened rows
+    whole_ids                                 [samples, any width], for a word path: the uncut texts, padded with -1
     target_positions                          [targets], for labels that belong to tokens: their flat positions
     labels                                    a classifier's, [samples]; or [1, targets], padded with IGNORED
 """
@@ -18,8 +19,9 @@ from typing import Literal
 
 import numpy as np
 
-from bert_hf.data.ragged import IGNORED, Samples, positions_in, starts_of
+from bert_hf.data.ragged import IGNORED, Samples, padded, positions_in, starts_of
 from bert_hf.model.windows import window_count, window_span
+from bert_hf.model.word_path import MOST_TOKENS
 
 Batch = dict[str, np.ndarray]
 # anywhere: rows that any device reads well
@@ -77,6 +79,10 @@ class Packer:
     spread: float = 0.0  # the standard deviation of the data's lengths
 
     def __call__(self, samples: Samples) -> Batch:
+        if samples.whole:
+            width = min(int(samples.whole.lengths.max()), MOST_TOKENS)
+            width = 1 << (max(width, self.longest) - 1).bit_length() if self.layout == "graphs" else width
+            return self(replace(samples, whole=None)) | {"whole_ids": padded(samples.whole, width)}
         if samples.window is None:
             return self._pack(samples, len(samples.lengths))
         windows, counts = split_into_windows(samples, samples.window)

@@ -22,6 +22,7 @@ class Samples:
     next_sentence_labels: np.ndarray | None = None
     continues: np.ndarray | None = None  # where it is known: whether each token carries on the word before it
     window: int | None = None  # a longer sample is packed as several windows of at most this many tokens
+    whole: "Samples | None" = None  # for a word path: the same samples before any cut
 
 
 def starts_of(lengths: np.ndarray) -> np.ndarray:
@@ -36,6 +37,13 @@ def positions_in(lengths: np.ndarray) -> np.ndarray:
 def flatten(rows: Sequence[list]) -> tuple[np.ndarray, np.ndarray]:
     lengths = np.fromiter(map(len, rows), np.int64, len(rows))
     return np.fromiter(chain.from_iterable(rows), np.int32, lengths.sum()), lengths
+
+
+def padded(samples: Samples, width: int) -> np.ndarray:
+    """[samples, width]: each sample's first token ids, and then -1."""
+    grid = np.full((len(samples.lengths), width), -1)
+    grid[np.arange(width) < samples.lengths[:, None]] = samples.input_ids[positions_in(samples.lengths) < width]
+    return grid
 
 
 def to_arrow(values: np.ndarray, lengths: np.ndarray) -> pa.ListArray:

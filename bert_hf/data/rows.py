@@ -44,12 +44,13 @@ class TokenizedRows:
     labels: np.ndarray | None = None
     targets: RaggedColumn | None = None  # a label for each token, or IGNORED
     next_sentence_labels: np.ndarray | None = None
-    window: int | None = None  # the tokens in a window, if long rows are read in windows
-    cut: int = 0  # how many of the rows were longer than their model reads
+    reader: BertHFConfig | None = None  # of a model that shortens its own input: each batch is cut by its rule
 
     def __post_init__(self) -> None:
-        self.lengths = self.input_ids.lengths[self.numbers]
+        whole = self.input_ids.lengths[self.numbers]
+        self.lengths = whole.clip(max=self.reader.longest_input) if self.reader else whole
         self.longest = int(self.lengths.max(initial=0))
+        self.cut = int((whole > self.lengths).sum())  # how many rows are longer than their model reads
 
     @classmethod
     def of(cls, data: Any, separator: int | None = None) -> "TokenizedRows":
@@ -78,13 +79,13 @@ class TokenizedRows:
     def take(self, indices: np.ndarray) -> Samples:
         rows = self.numbers[indices]
         columns = {name: getattr(self, name) for name in ("first_lengths", "labels", "next_sentence_labels")}
-        return Samples(
+        samples = Samples(
             self.input_ids.take(rows),
-            self.lengths[indices],
+            self.input_ids.lengths[rows],
             targets=None if self.targets is None else self.targets.take(rows),
-            window=self.window,
             **{name: values[rows] for name, values in columns.items() if values is not None},
         )
+        return _as_read_by(self.reader, samples) if self.reader else samples
 
     def take_pairs(self, indices: np.ndarray, keys: np.ndarray) -> Samples:
         everyone = np.arange(len(self))
@@ -117,30 +118,28 @@ class TokenizedRows:
 
     def cut_for(self, config: BertHFConfig) -> "TokenizedRows":
         """Without the tokens that a model which shortens its own input would drop."""
-        if config.longest_input is None or self.longest <= config.longest_input:
-            return self if self.window == config.window else replace(self, window=config.window)
-        if self.targets is not None:
+        if config.longest_input is None:
+            return self
+        if self.targets is not None and self.longest > config.longest_input:
             raise InputError(f"A row has {self.longest} tokens and this model reads {config.longest_input}. Split it.")
-        tables = [shortened(ids, lengths, config) for ids, lengths in self.input_ids.chunks()]
-        table = pa.concat_tables(tables)
-        first_lengths = None if self.first_lengths is None else table["first_lengths"].to_numpy()
-        return replace(
-            self, input_ids=RaggedColumn(table["input_ids"]), first_lengths=first_lengths, window=config.window
-        )
+        return replace(self, reader=config)
 
 
-def shortened(ids: np.ndarray, lengths: np.ndarray, config: BertHFConfig, may_be_pairs: bool = True) -> pa.Table:
-    """The `input_ids` and `first_lengths` of framed texts or pairs, given flat, after the model's own truncation."""
+def _as_read_by(config: BertHFConfig, whole: Samples) -> Samples:
+    """Framed texts or pairs, after the model's own truncation. A word path gets them whole as well."""
+    samples = replace(whole, window=config.window, whole=whole if config.word_terms else None)
+    ids, lengths = whole.input_ids, whole.lengths
+    if lengths.max() <= config.longest_input:
+        return samples
     starts, positions = starts_of(lengths), positions_in(lengths)
+    # To a stock tokenizer's cut, a "[SEP]" that is written in a single text does not make it a pair.
+    may_be_pairs = whole.first_lengths is not None or config.truncation != "longest_first"
     separators = np.union1d(np.flatnonzero((ids == config.sep_token_id) & may_be_pairs), starts + lengths - 1)
     first_separator = (separators[separators.searchsorted(starts)] - starts).repeat(lengths)
     kept = is_kept(positions, lengths.repeat(lengths), first_separator, config)
-    return pa.table(
-        {
-            "input_ids": to_arrow(ids[kept], np.add.reduceat(kept, starts, dtype=np.int64)),
-            "first_lengths": np.add.reduceat(kept & (positions <= first_separator), starts, dtype=np.int64),
-        }
-    )
+    if whole.first_lengths is not None:
+        samples.first_lengths = np.add.reduceat(kept & (positions <= first_separator), starts, dtype=np.int64)
+    return replace(samples, input_ids=ids[kept], lengths=np.add.reduceat(kept, starts, dtype=np.int64))
 
 
 def _as_table(data: Any) -> pa.Table:

@@ -32,11 +32,12 @@ from .backbone import run_backbone
 from .kernels import compute_dtype, dropout, free_dropout_masks
 from .layers import Block, Embeddings, MaskedTokenHead, NextSentenceHead, StockHead, norm_for, rotations
 from .losses import label_losses, token_loss
-from .packed import group_means, packed_batch, positions_in_samples, token_owners
+from .packed import group_means, packed_batch, positions_in_samples, token_owners, whole_texts
 from .padding import first_states, text_starts
 from .pairs import packed_differences, padded_differences
 from .truncation import truncate
 from .windows import in_windows
+from .word_path import WordPath
 
 
 def _given(**inputs: Tensor | None) -> dict[str, Tensor]:
@@ -56,7 +57,7 @@ class BertHFPreTrainedModel(PreTrainedModel):
     accepts_loss_kwargs = False  # losses are means over the batch, so a plain Trainer must scale them itself
     _supports_sdpa = True
     _no_split_modules = ["Block"]
-    _keys_to_ignore_on_load_unexpected = [r"^mlm\.", r"^nsp\.", r"^head\.", r"^classifier\."]
+    _keys_to_ignore_on_load_unexpected = [r"^mlm\.", r"^nsp\.", r"^head\.", r"^classifier\.", r"^words\."]
 
     @property
     def reads_packed(self) -> bool:
@@ -313,7 +314,7 @@ class BertHFForPreTraining(BertHFForMaskedLM):
 
 
 class BertHFForSequenceClassification(BertHFPreTrainedModel):
-    """The encoder with one linear layer on the states that `config.pooling` names."""
+    """The encoder with one linear layer on the states that `config.pooling` names, and perhaps a word path."""
 
     def __init__(self, config: BertHFConfig) -> None:
         super().__init__(config)
@@ -322,6 +323,7 @@ class BertHFForSequenceClassification(BertHFPreTrainedModel):
         self.takes_means = config.pooling in ("mean", "last4_mean")  # or else the first token's states
         self.head = StockHead(config) if config.stock_head else nn.Identity()
         self.classifier = nn.Linear(self.depth * config.hidden_size, config.num_labels)
+        self.words = WordPath(config) if config.word_terms else None
         self.post_init()
 
     def _join(self, pooled: list[Tensor]) -> Tensor:
@@ -331,8 +333,10 @@ class BertHFForSequenceClassification(BertHFPreTrainedModel):
             pooled = [*(functional.layer_norm(states, states.shape[-1:]) for states in pooled[:-1]), pooled[-1]]
         return self.head(torch.cat(pooled, -1))
 
-    def classify_pooled(self, features: Tensor) -> Tensor:
+    def classify_pooled(self, features: Tensor, of_words: Tensor | None = None) -> Tensor:
         logits = self.classifier(dropout(features, self.config.classifier_dropout if self.training else 0.0))
+        if of_words is not None:
+            logits = logits + of_words
         if self.config.problem_type == "regression":
             return logits.float() * self.config.target_scale + self.config.target_mean
         return logits
@@ -377,7 +381,7 @@ class BertHFForSequenceClassification(BertHFPreTrainedModel):
 
     def classify_packed(self, batch: Mapping[str, Tensor]) -> Tensor:
         """Logits, [samples, labels]."""
-        return self.classify_pooled(self.pool_packed(batch))
+        return self.classify_pooled(self.pool_packed(batch), self.words and self.words(*whole_texts(batch)))
 
     @can_return_tuple
     def forward(
@@ -403,11 +407,16 @@ class BertHFForSequenceClassification(BertHFPreTrainedModel):
             token_type_ids=token_type_ids,
             position_ids=position_ids,
         )
+        of_words = None
+        if self.words:
+            if input_ids is None:
+                raise ValueError("This classifier's word path reads token ids. Pass input_ids beside inputs_embeds.")
+            of_words = self.words(input_ids, inputs.get("attention_mask", torch.ones_like(input_ids)))
         if self.config.max_seq_length is not None:
             inputs = truncate(self.config, inputs, self.encoder.get_input_embeddings())
         inputs, owned = in_windows(inputs, self.config.window) if self.config.window else (inputs, None)
         encoded = self.encoder(**inputs, output_hidden_states=True, return_dict=True, **kwargs)
-        logits = self.classify_pooled(self._pool(encoded, inputs.get("attention_mask"), owned))
+        logits = self.classify_pooled(self._pool(encoded, inputs.get("attention_mask"), owned), of_words)
         every_layer = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
         return SequenceClassifierOutput(
             loss=None if labels is None else label_losses(self.config, logits, labels).mean(),

@@ -58,6 +58,14 @@ def token_owners(batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
     return owners, places < (batch["starts"] + batch["lengths"])[owners]
 
 
+def whole_texts(batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+    """Each sample's token ids before any cut, and their mask, both [samples, width]."""
+    if "whole_ids" in batch:
+        return batch["whole_ids"], batch["whole_ids"] >= 0
+    ids, places = batch["input_ids"].flatten(), torch.arange(batch["input_ids"].shape[1], device=batch["starts"].device)
+    return ids[(batch["starts"][:, None] + places).clamp(max=len(ids) - 1)], places < batch["lengths"][:, None]
+
+
 def group_means(states: Tensor, groups: Tensor, counts: Tensor, count: int) -> Tensor:
     """[count, hidden], in fp32. `groups` has each token's group, and `counts` whether it counts."""
     weights = counts.float()[:, None]

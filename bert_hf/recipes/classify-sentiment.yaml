@@ -6,6 +6,7 @@ validation_split_percentage: 20
 max_seq_length: 64
 pooling: last4
 fit_head: false
+word_path: false
 per_device_train_batch_size: 16
 num_train_epochs: 1
 learning_rate: 2e-5

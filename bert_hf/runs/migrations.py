@@ -67,7 +67,10 @@ def from_format_2(record: dict[str, Any], folder: Path) -> dict[str, Any]:
     if choices["few_labels"]:  # the model learns from all rows, and only its trial from those that were recorded
         del choices["train rows"], choices["eval rows"]
     choices["loss_weights"] = choices.pop("weights of the classes", None)
-    choices["replays"] = False
+    choices |= dict.fromkeys(
+        ("replays", "word_path", "reads_class_names", "may_stay_frozen", "freezes_embeddings"), False
+    )
+    choices["prefix"] = ""
     choices["halves_validation"] = False  # all held-out rows chose the epoch
     if choices.get("adapt_epochs"):
         steps["adapted"] = {name.partition("'s ")[2]: choices[name] for name in choices if "adaptation's " in name}

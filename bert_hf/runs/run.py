@@ -10,12 +10,13 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
+from transformers import PreTrainedTokenizerBase, TrainerState
 
 from bert_hf.arguments import RunArguments
 from bert_hf.convert.loading import load_model, load_tokenizer
@@ -56,6 +57,24 @@ def _check_numbers(arguments: RunArguments) -> None:
             raise InputError(f"--{name} must be above 0{below}.")
 
 
+@dataclass
+class Trained:
+    """A model with its tokenizer. One that needed no training has neither `state` nor `figures`."""
+
+    model: Any
+    tokenizer: PreTrainedTokenizerBase
+    state: TrainerState | None = None
+    figures: Results = field(default_factory=dict)
+
+    @classmethod
+    def by(cls, trainer: PackedTrainer) -> "Trained":
+        return cls(trainer.model, trainer.processing_class, trainer.state, trainer.training_figures)
+
+    def save(self, folder: Path) -> None:
+        self.model.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+
+
 class Run:
     """Used as a context.
 
@@ -84,6 +103,7 @@ class Run:
         self.arguments: Any = arguments
         self.training = dict(arguments.training)  # the fields of TrainingArguments that the user set
         self.callbacks, self._summarize = callbacks or [], summarize
+        self.base_model = next(iter(arguments.named_models), None)  # a job that has several sets the one it chose
         self.seconds_spent = 0.0  # on work that counts against the time budget of the next model
         self.settings: dict[str, Any] = {}  # of the latest training, for the card
         self.path = Path(arguments.output_dir).expanduser()
@@ -102,8 +122,11 @@ class Run:
             logger.info("Whatever --hub_strategy says, only the finished model is pushed: checkpoints stay here.")
 
     def _refuse_writing_over_inputs(self) -> None:
-        for flag, what in (("model_name_or_path", "model"), ("tokenizer_name", "tokenizer"), ("teacher", "teacher")):
-            if name := getattr(self.arguments, flag, None):
+        others = [
+            (flag.removesuffix("_name"), getattr(self.arguments, flag, None)) for flag in ("tokenizer_name", "teacher")
+        ]
+        for what, name in [("model", name) for name in self.arguments.named_models] + others:
+            if name:
                 source = Path(name).expanduser().resolve()
                 own_folders = {self.path.resolve() / step for step in ("", *_KEPT_STEPS)}
                 if source.is_dir() and {source, source.parent} & own_folders:
@@ -173,14 +196,13 @@ class Run:
         """A choice that depends on the device. The main process makes it for all."""
         return self.choices.keep(name, self.processes.gather(value)[0])
 
-    def _starting_point(self) -> dict[str, str]:
-        model_name, found = self.arguments.model_name_or_path, {}
-        if model_name:
-            found["starting_weights"] = weights_digest(load_model(BertHFModel, model_name))
-        if tokenizer_name := getattr(self.arguments, "tokenizer_name", None) or model_name:
-            tokenizer = load_tokenizer(tokenizer_name, self.arguments.trust_remote_code)
-            found["starting_vocabulary"] = vocabulary_digest(tokenizer.get_vocab())
-        return found
+    def _starting_point(self) -> dict[str, str | None]:
+        models, own = self.arguments.named_models, getattr(self.arguments, "tokenizer_name", None)
+        tokenizers = (load_tokenizer(name, self.arguments.trust_remote_code) for name in ([own] if own else models))
+        return {
+            "starting_weights": "+".join(weights_digest(load_model(BertHFModel, name)) for name in models) or None,
+            "starting_vocabulary": "+".join(vocabulary_digest(found.get_vocab()) for found in tokenizers) or None,
+        }
 
     def _refuse_other_checkpoint(self, asked: str) -> None:
         latest = self.start.checkpoint
@@ -230,11 +252,11 @@ class Run:
 
         return self.processes.on_main(stored_or_made)
 
-    def model_step(self, name: str, train: Callable[[], PackedTrainer]) -> Path:
+    def model_step(self, name: str, train: Callable[[], Trained]) -> Path:
         """The same for a model, which all processes train. Returns its folder. `train` gives `name` to `fit`."""
         if self.processes.on_main(lambda: self.folder.begin_step(name, WEIGHTS)):
-            trainer = train()
-            self.processes.on_main(lambda: self.folder.finish_step(name, WEIGHTS, trainer.write_model))
+            trained = train()
+            self.processes.on_main(lambda: self.folder.finish_step(name, WEIGHTS, trained.save))
         return self.path / name
 
     def timed[T](self, work: Callable[[], T]) -> T:
@@ -251,7 +273,7 @@ class Run:
 
     def finish(
         self,
-        trainer: PackedTrainer,
+        trained: Trained,
         scores: Results,
         data_report: Results,
         card: CardText,
@@ -260,15 +282,16 @@ class Run:
         """Writes the model, its results, the job's reports and the card: all of them, or none."""
 
         def write(folder: Path) -> None:
-            trainer.write_model(folder)
-            trainer.state.save_to_json(str(folder / "trainer_state.json"))
+            trained.save(folder)
             (folder / RESULTS).write_text(json.dumps(scores | data_report, indent=2))
-            plot_losses(trainer.state.log_history, folder / "loss.png")
+            if trained.state:
+                trained.state.save_to_json(str(folder / "trainer_state.json"))
+                plot_losses(trained.state.log_history, folder / "loss.png")
             write_reports(folder)
             write_card(
                 folder,
                 card,
-                base_model=self.arguments.model_name_or_path,
+                base_model=self.base_model,
                 recipe=self.arguments.recipe,
                 dataset_name=self.arguments.dataset_name,
                 data=data_report,

@@ -102,7 +102,7 @@ def split_rows(
 
 def seen_earlier(run: Run) -> tuple[np.ndarray, bool]:
     """The `text_ids` that the model to start from and the teacher have learned, and whether those are all."""
-    names = filter(None, (run.arguments.model_name_or_path, getattr(run.arguments, "teacher", None)))
+    names = filter(None, (*run.arguments.named_models, getattr(run.arguments, "teacher", None)))
     found = [memory.read(name).get("seen") for name in names if head_of(load_config(name))]
     known = [ids for ids in found if ids is not None]
     return np.concatenate([np.zeros(0, np.uint64), *known]), len(known) == len(found)
@@ -150,5 +150,5 @@ def lines_on_seen_rows(results: Scores) -> list[str]:
 def mark_if_chosen(run: Run) -> dict[str, bool]:
     """A run that an earlier release began goes on choosing its epoch by the rows that are scored."""
     chosen = run.choices.values
-    is_chosen = chosen["load_best_model_at_end"] and not chosen["halves_validation"]
+    is_chosen = chosen.get("load_best_model_at_end") and not chosen["halves_validation"]
     return {"eval_chose_the_epoch": True} if is_chosen else {}

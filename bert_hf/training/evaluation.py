@@ -56,6 +56,7 @@ def evaluate(
 
 def predict_logits(runner: Runner, rows: TokenizedRows, tokenizer: PreTrainedTokenizerBase) -> np.ndarray:
     """In the rows' order: a classifier's, [rows, labels], or a tagger's, [tokens that have a target, labels]."""
+    rows = rows.cut_for(runner.model.config) if rows.reader else rows  # they may have been made for another model
     data = Batches(rows, PackingCollator(tokenizer), layout_for(runner.model))
     if rows.targets is None:
         return runner.by_sample(data, runner.model.classify_packed)

@@ -421,17 +421,13 @@ class PackedTrainer(HookedTrainer):
 
     # Checkpoints
 
-    def write_model(self, folder: Path) -> None:
-        """The model and its tokenizer, without the pickled arguments that `save_model` adds."""
-        self.model.save_pretrained(folder)
-        self.processing_class.save_pretrained(folder)
-
     def write_checkpoint(self) -> None:
         def write(folder: Path) -> None:
             self.write_trainers_state(folder)
             if not self.processes.is_main:
                 return
-            self.write_model(folder)
+            self.model.save_pretrained(folder)  # `save_model` would add the pickled arguments
+            self.processing_class.save_pretrained(folder)
             for callback in self.callback_handler.callbacks:
                 if isinstance(callback, ExportableState):
                     self.state.stateful_callbacks[type(callback).__name__] = callback.state()

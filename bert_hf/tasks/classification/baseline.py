@@ -1,19 +1,19 @@
-"""What a user would try in place of a BERT: TF-IDF and a linear model, bounded to seconds."""
+"""What a user would try in place of a BERT: TF-IDF with a linear model, and NBSVM. They are bounded to seconds."""
 
-import warnings
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from scipy import sparse
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.feature_extraction.text import TfidfVectorizer
-from sklearn.linear_model import Ridge
-from sklearn.svm import LinearSVC
+from sklearn.preprocessing import normalize
 
 from bert_hf.data.coverage import text_columns
 from bert_hf.data.splits import out_of_fold, subset_with_every_class
-from bert_hf.tasks.classification.labels import MULTI_LABEL, REGRESSION
+from bert_hf.tasks.classification.heads import Head
+from bert_hf.tasks.classification.labels import REGRESSION
 from bert_hf.tasks.classification.rows import Split
+from bert_hf.tasks.classification.sparse_models import fit_sparse
 
 _LONGEST_TEXT = 10_000  # characters; a longer one is read at its two ends
 _MOST_CHARACTERS, _MOST_ROWS_TIMES_CLASSES = 8_000_000, 1_000_000
@@ -22,11 +22,14 @@ _WORD = r"[^\s!-/:-@\[-`{-~]+|[!?]"  # scikit-learn's own pattern ends a word at
 
 
 class WordCountModel:
-    """Words and pairs of words, and for a small set or an unspaced script also runs of letters."""
+    """Words and pairs of words, and for a small set or an unspaced script also runs of letters.
+
+    They are counted once for both baselines, so scores come by name: `tfidf`, and where there are classes `nbsvm`.
+    """
 
     def __init__(self, problem_type: str, classes: int, class_weights: Sequence[float] = (), c: float = 0.5) -> None:
-        self.problem_type, self.classes, self.c = problem_type, classes, c
-        self.class_weights = class_weights or [1.0] * classes
+        self.classes, self.class_weights, self.c = classes, class_weights, c
+        self.names = ["tfidf"] if problem_type == REGRESSION else ["tfidf", "nbsvm"]
 
     def fit_split(self, split: Split) -> "WordCountModel":
         """On as many of the split's rows as the bounds allow. `rows` says how many those were."""
@@ -40,18 +43,21 @@ class WordCountModel:
 
     def fit(self, columns: list[list[str]], labels: np.ndarray) -> "WordCountModel":
         self.counters, features = self._count(columns)
-        self.rows, (self.weights, self.biases) = len(labels), self._linear_model(features, labels)
+        self.rows, self.models = len(labels), {name: self._fit(name, features, labels) for name in self.names}
         return self
 
-    def cross_validate(self, split: Split, rows: np.ndarray, folds: np.ndarray) -> np.ndarray:
+    def cross_validate(self, split: Split, rows: np.ndarray, folds: np.ndarray) -> dict[str, np.ndarray]:
         """The out-of-fold scores of some `rows`. Words are counted just once, since that reads no label."""
         features, labels = self._count(_texts(split, rows))[1], split.targets[rows]
 
-        def of_a_fold(known: np.ndarray, held: np.ndarray) -> np.ndarray:
-            weights, biases = self._linear_model(features[known], labels[known])
-            return features[held] @ weights.T + biases
+        def of_a_fold(name: str, known: np.ndarray, held: np.ndarray) -> np.ndarray:
+            return self._fit(name, features[known], labels[known])(_as_read_by(name, features[held]))
 
-        return out_of_fold(folds, self.classes, of_a_fold)
+        return {name: out_of_fold(folds, self.classes, partial(of_a_fold, name)) for name in self.names}
+
+    def _fit(self, name: str, features: sparse.csr_array, labels: np.ndarray) -> Head:
+        options = self.classes, self.class_weights, self.c
+        return fit_sparse(_as_read_by(name, features), labels, *options, naive_bayes=name == "nbsvm")
 
     def _count(self, columns: list[list[str]]) -> tuple[list[TfidfVectorizer], sparse.csr_array]:
         texts = [text for column in columns for text in column]
@@ -60,22 +66,6 @@ class WordCountModel:
         counters = [TfidfVectorizer(sublinear_tf=True, **kind) for kind in kinds[: 2 if counts_pieces else 1]]
         # A word is added, since a counter refuses texts that have none at all.
         return counters, self._features([found.fit_transform([*texts, "a"])[:-1] for found in counters], len(columns))
-
-    def _linear_model(self, features: sparse.csr_array, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Its weights, [classes, features], and its biases."""
-        if self.problem_type == REGRESSION:
-            ridge = Ridge(alpha=1 / (2 * self.c)).fit(features, labels)
-            return ridge.coef_[None], np.array([ridge.intercept_])
-        weights, biases = np.zeros((self.classes, features.shape[1]), np.float32), np.zeros(self.classes)
-        for number, weight in enumerate(self.class_weights):
-            has_it = labels[:, number] > 0 if self.problem_type == MULTI_LABEL else labels == number
-            if has_it.all() or not has_it.any():
-                biases[number] = 9 if has_it.all() else -9
-                continue
-            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-                found = LinearSVC(C=self.c, class_weight={True: weight, False: 1}, random_state=0).fit(features, has_it)
-            weights[number], biases[number] = found.coef_[0], found.intercept_[0]
-        return weights, biases
 
     def _features(self, counted: list, columns: int) -> sparse.csr_array:
         """`counted` has a row for each first text, and then one for each second. A pair also shows what it shares."""
@@ -86,15 +76,20 @@ class WordCountModel:
         shared = first.multiply(second)
         return sparse.hstack([abs(first - second), shared, sparse.csr_array(shared.sum(1)[:, None])], format="csr")
 
-    def scores(self, columns: list[list[str]]) -> np.ndarray:
-        """[rows, classes], to be read as a classifier's logits are."""
+    def scores(self, columns: list[list[str]]) -> dict[str, np.ndarray]:
+        """Each [rows, classes], to be read as a classifier's logits are."""
         texts = [text for column in columns for text in column]
         features = self._features([counter.transform(texts) for counter in self.counters], len(columns))
-        return (features @ self.weights.T + self.biases).astype(np.float32)
+        return {name: model(_as_read_by(name, features)).astype(np.float32) for name, model in self.models.items()}
 
-    def scores_of_split(self, split: Split) -> np.ndarray:
-        parts = np.array_split(split.rows, -(-len(split.rows) // 2000))
-        return np.concatenate([self.scores(_texts(split, rows)) for rows in parts])
+    def scores_of_split(self, split: Split) -> dict[str, np.ndarray]:
+        parts = [self.scores(_texts(split, rows)) for rows in np.array_split(split.rows, -(-len(split.rows) // 2000))]
+        return {name: np.concatenate([part[name] for part in parts]) for name in self.names}
+
+
+def _as_read_by(name: str, features: sparse.csr_array) -> sparse.csr_array:
+    """NBSVM knows only whether a text has a term."""
+    return normalize((features > 0).astype(np.float32)) if name == "nbsvm" else features
 
 
 def _is_unspaced(texts: list[str]) -> bool:

@@ -52,9 +52,11 @@ class Calibration:
 
     @torch.no_grad()
     def save_in(self, model: BertHFForSequenceClassification) -> None:
-        """Folded into the head's weights, so that `pipeline` and every export give the same scores."""
+        """Folded into the weights, so that `pipeline` and every export give the same scores."""
         model.classifier.weight.mul_(self.scale)
         model.classifier.bias.mul_(self.scale).add_(self.shift)
+        if model.words:
+            model.words.weight.mul_(self.scale)
         model.config.threshold = self.threshold
 
 

@@ -24,6 +24,8 @@ from bert_hf.model import BertHFConfig
 from bert_hf.runs.run import NOTHING_HELD_OUT, Run
 from bert_hf.tasks import memory
 from bert_hf.tasks.classification import defaults
+from bert_hf.tasks.classification.class_names import class_texts, given_names, names_as_rows
+from bert_hf.tasks.classification.decisions import has_label
 from bert_hf.tasks.classification.labels import MULTI_LABEL, REGRESSION, Labels, are_withheld
 from bert_hf.tasks.classification.replay import lacks_classes
 from bert_hf.tasks.classification.rows import ClassifierTokenizer, Split
@@ -39,16 +41,22 @@ class LabelledData:
     """Reads the files. `split` then numbers the labels, and gives each side its rows."""
 
     def __init__(self, arguments: ClassifyArguments) -> None:
+        self.given_names = given_names(arguments.class_names)
+        self.has_only_names = bool(self.given_names) and not (arguments.train_file or arguments.dataset_name)
+        if self.has_only_names:
+            arguments = replace(arguments, train_file=names_as_rows(self.given_names))
         (_, source), *held_out = sources(arguments).items()
-        examples = read_examples(source, arguments.text_column_names, arguments.label_column_name)
-        self.files = {"train": examples}
-        self.files |= {
-            name: read_examples(other, examples.text_columns, examples.label_column) for name, other in held_out
-        }
+        columns = arguments.text_column_names, arguments.label_column_name
+        if self.has_only_names:  # the flags about columns are for the other files
+            examples = read_examples(replace(source, column_names=None), ["text"], "label")
+        else:
+            examples = read_examples(source, *columns)
+            columns = examples.text_columns, examples.label_column
+        self.files = {"train": examples} | {name: read_examples(other, *columns) for name, other in held_out}
         self.fingerprints, self._unlabelled = fingerprints(self.files), None
         if arguments.unlabelled_file:
             source = replace(arguments.source(arguments.unlabelled_file), column_names=None)
-            self._unlabelled = read_texts(source, examples.text_columns)
+            self._unlabelled = read_texts(source, columns[0] or ["text"])
             self.fingerprints["unlabelled_data"] = self._unlabelled.fingerprint
 
     def split(self, run: Run, labels: Labels, known: int = 0) -> None:
@@ -62,7 +70,7 @@ class LabelledData:
                 own = labels.with_new_ones(found) if name == "test" else labels
                 targets[name], names[name] = own.encode(found), own.names
         # Few labels are all trained on, unless the user has asked for something that needs held-out rows.
-        is_few = defaults.are_few_labels(len(examples.dataset), len(labels.names))
+        is_few = self.has_only_names or defaults.are_few_labels(len(examples.dataset), len(labels.names))
         self.has_few_labels = run.choices.keep("few_labels", is_few and not _asks_to_validate(run, targets))
         is_format_1 = run.choices.keep("splits_as_format_1", False)
 
@@ -83,7 +91,7 @@ class LabelledData:
         }
         self.training = self.splits["train"]
         self.sample = sample_of_texts(examples.dataset, self.training.rows)
-        self.known, self.memory = known, memory.read(arguments.model_name_or_path) if known else {}
+        self.known, self.memory = known, memory.read(run.base_model) if known else {}
         has_classes = known and labels.problem_type != REGRESSION
         lacks = bool(has_classes) and lacks_classes(self.training.labels, known, len(labels.names), self.memory)
         self.replays = run.choices.keep("replays", lacks)
@@ -92,13 +100,38 @@ class LabelledData:
         if labels.problem_type == REGRESSION:
             self._name_absurd_targets()
         self._favours_rare_classes = bool(self.weights) and not arguments.class_weights
+        self._choose_evidence(run)
+
+    def _choose_evidence(self, run: Run) -> None:
+        """What has a say beside the encoder: `uses_words`, and the `class_texts` of the classes that have any."""
+        arguments, is_pair = run.arguments, len(self.training.examples.text_columns) == 2
+        if arguments.word_path and arguments.pooling == "stock":
+            raise InputError("A stock class cannot hold a word path. Leave out --word_path or --pooling stock.")
+        self.uses_words = run.choices.keep("word_path", arguments.pooling != "stock" and not self.has_only_names)
+        can_read = not (is_pair or self.known or arguments.fit_head is False or self.labels.problem_type == REGRESSION)
+        if self.given_names and not can_read:
+            raise InputError(
+                "--class_names is for a new, fitted head on single texts. Leave it out for pairs, for a regression, "
+                "with --fit_head false, and when going on from a classifier."
+            )
+        reads = run.choices.keep("reads_class_names", can_read)
+        self.class_texts = class_texts(self.labels, self.given_names) if reads else []
+        rows = has_label(self.training.labels, len(self.labels.names)).sum(0)
+        named = [self.labels.key(name) in map(self.labels.key, self.given_names) for name in self.labels.names]
+        self.lacks_rows = self.has_only_names or bool((named & (rows == 0)).any())  # of a class that the user has named
+        for name, text, count, is_named in zip(self.labels.names, self.class_texts, rows, named, strict=False):
+            if is_named and not text and (self.has_only_names or not count):
+                raise InputError(
+                    f"The class {name!r} has no rows, and its name says nothing. Write it as {name}=DESCRIPTION."
+                )
+        self.report |= {"from_names_alone": True} if self.has_only_names else {}
 
     def tokenize(self, run: Run, tokenizer: PreTrainedTokenizerBase, config: BertHFConfig) -> dict[str, TokenizedRows]:
         """The rows of each split. This adds the split `unlabelled`, whose size depends on its tokens."""
         if self._unlabelled:
             self._choose_unlabelled(run, self._unlabelled, tokenizer, config.longest_input or 0)
         self.report |= Coverage.measure(tokenizer, self.sample).report()
-        to_rows = ClassifierTokenizer(tokenizer, config)
+        to_rows = ClassifierTokenizer(tokenizer, config, self.uses_words)
         return {key: to_rows.split(split) for key, split in self.splits.items()}
 
     def _choose_unlabelled(self, run: Run, texts: Examples, tokenizer: PreTrainedTokenizerBase, longest: int) -> None:
@@ -112,12 +145,15 @@ class LabelledData:
         if not most and not run.arguments.teacher:
             lengths = sample_lengths(texts.dataset, np.arange(len(ids)), tokenizer, longest).clip(max=longest)
             most = int(min(defaults.SELF_TRAINING_ROWS, defaults.SELF_TRAINING_TOKENS / lengths.mean()))
-        self.all_unlabelled_rows = rows  # more than a student may have time for, but quick to count
         chosen = run.choices.keep_rows("unlabelled_rows", len(ids), lambda: subset(rows, most, run.data_seed))
         self.splits["unlabelled"] = Split(texts, np.zeros(len(ids)), chosen)
         self.report |= {f"skipped unlabelled {reason}": count for reason, count in texts.skipped.items()}
         self.report |= {"unlabelled_samples": len(chosen), "unlabelled_copies": len(ids) - len(rows)}
         self.report |= {"unlabelled_left_out": len(rows) - len(chosen)}
+
+    def are_too_few_to_tune(self) -> bool:
+        """Tuning would also lose a class that is known by its name alone."""
+        return self.lacks_rows or defaults.are_too_few_to_tune(len(self.training.rows), len(self.labels.names))
 
     def announce(self, config: BertHFConfig) -> None:
         for merge in self.labels.merges:

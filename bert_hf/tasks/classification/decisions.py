@@ -14,6 +14,15 @@ def problem_type_of(config: BertHFConfig) -> str:
     return config.problem_type or (REGRESSION if config.num_labels == 1 else SINGLE_LABEL)
 
 
+def in_users_units(outputs: Any, config: BertHFConfig) -> Any:
+    """A head's outputs as the model's logits. They differ only in regression, where the head's are standardised."""
+    return outputs * config.target_scale + config.target_mean
+
+
+def in_heads_units(logits: np.ndarray, config: BertHFConfig) -> np.ndarray:
+    return (logits - config.target_mean) / config.target_scale
+
+
 def decide(logits: np.ndarray, problem_type: str, threshold: float = 0.5) -> np.ndarray:
     """Predictions in the form of the labels: values, rows of zeros and ones, or class numbers."""
     if problem_type == REGRESSION:

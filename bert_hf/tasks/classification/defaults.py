@@ -13,11 +13,12 @@ from bert_hf.model import BertHFConfig
 from bert_hf.runs.run import Run
 from bert_hf.tasks.classification.labels import SINGLE_LABEL
 from bert_hf.tasks.classification.metrics import METRICS
-from bert_hf.tasks.fine_tuning import fine_tuning_rate, tuning_settings
+from bert_hf.tasks.fine_tuning import chooses_an_epoch, fine_tuning_rate, tuning_settings
 
 LONGEST_DOCUMENT = 2048  # tokens of one text that windows read
 SELF_TRAINING_ROWS, SELF_TRAINING_TOKENS = 20_000, 2_000_000  # of unlabelled text; more adds time, and little else
 _FROZEN_ENCODER_RATE = 2e-3
+_FEWEST_TUNED, _FEWEST_TUNED_A_CLASS = 1, 1
 
 
 def settings(
@@ -42,6 +43,17 @@ def settings(
 def freezes_encoder(run: Run) -> bool:
     asked = run.arguments.freeze_encoder
     return run.choices.values["replays"] if asked is None else asked
+
+
+def may_stay_frozen(run: Run, fits_head: bool) -> bool:
+    """Whether it is left to the run to tune the encoder or not. A flag about training asks for training."""
+    asks = run.training.keys() & {"max_steps", "num_train_epochs", "learning_rate"} or chooses_an_epoch(run)
+    is_open = fits_head and not (asks or run.callbacks) and run.arguments.freeze_encoder is None
+    return run.choices.keep("may_stay_frozen", is_open)
+
+
+def are_too_few_to_tune(rows: int, classes: int) -> bool:
+    return rows < _FEWEST_TUNED_A_CLASS * classes or rows < _FEWEST_TUNED
 
 
 def minutes_by_step(arguments: ClassifyArguments, epochs: float, rounds: Sequence[str]) -> dict[str, float | None]:

@@ -11,6 +11,7 @@ import numpy as np
 from bert_hf.errors import InputError, closing_logger
 from bert_hf.files.reading import Examples
 from bert_hf.files.reading.cells import is_minus_one
+from bert_hf.files.reading.names import hints_at_labels
 
 SINGLE_LABEL = "single_label_classification"
 MULTI_LABEL = "multi_label_classification"
@@ -32,6 +33,7 @@ class LabelColumn:
     has_lists: bool
     place: Callable[[Cell], str]  # the file and row in which a cell first stands
     class_names: list[str] | None = None  # in the order of their ids, where the data declares its classes
+    name: str = ""
 
     @classmethod
     def of(cls, examples: Examples) -> "LabelColumn":
@@ -40,7 +42,9 @@ class LabelColumn:
 
         if not len(examples.dataset):
             raise withheld_labels_error(examples.file_names[0])
-        return cls(Counter(_cells(examples)), examples.has_label_lists, place, examples.class_names)
+        return cls(
+            Counter(_cells(examples)), examples.has_label_lists, place, examples.class_names, examples.label_column
+        )
 
     def separator(self) -> str | None:
         """What stands between several labels in one cell. A comma comes last, as it may be part of a label."""
@@ -251,7 +255,9 @@ def _refuse_single_class(column: LabelColumn, names: list[str], fewest: int) -> 
 
 def _refuse_ids(column: LabelColumn, names: list[str]) -> None:
     rows = column.counts.total()
-    if len(names) >= _FEWEST_ROWS_TO_JUDGE and rows < 2 * len(names):
+    # Words in a column that is called `label` or `intent` are classes, however few rows each has.
+    are_words = hints_at_labels(column.name) and 2 * sum(bool(re.search(r"\d", name)) for name in names) < len(names)
+    if len(names) >= _FEWEST_ROWS_TO_JUDGE and rows < 2 * len(names) and not are_words:
         raise InputError(
             f"{column.place(next(iter(column.counts)))}: {rows:,} rows have {len(names):,} different labels, such as "
             f"{names[:3]}, so these look like ids and not classes. Choose another column with --label_column_name"

@@ -47,8 +47,8 @@ class Classifier(Predictor):
         return answers(self._logits(tokenized), self.model.config, options.top_k, options.threshold)
 
     def _logits(self, rows: TokenizedRows) -> np.ndarray:
-        if isinstance(self.model, OnnxModel):  # the graph makes its own windows
-            rows = replace(rows, window=None)
+        if isinstance(self.model, OnnxModel):  # the graph cuts its own input, and makes its own windows
+            rows = replace(rows, reader=None)
         return predict_logits(self.runner, rows, self.tokenizer)
 
     def evaluate(self, source: Source, arguments: EvaluateArguments) -> dict[str, float]:

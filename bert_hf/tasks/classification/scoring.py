@@ -20,6 +20,11 @@ from bert_hf.tasks.classification.teaching import Teacher
 from bert_hf.tasks.fine_tuning import lines_on_seen_rows, mark_if_chosen, rows_scored
 
 _SHOWN = {"accuracy": "accuracy", "micro_f1": "micro F1", "f1": "macro F1", "rmse": "RMSE", "mae": "MAE"}
+_BASELINES = {"tfidf": "TF-IDF, linear", "nbsvm": "NBSVM"}
+_NO_SCORE = (
+    "This classifier knows its classes by their names alone, and has no score. Its probabilities are not calibrated. "
+    "Label some rows, and give them as --test_file to score it or as --train_file to improve it."
+)
 _FEWEST_ROWS_TO_TELL = 40  # on fewer, a model that is right three times in four may pass for guessing
 
 
@@ -37,13 +42,13 @@ def validation(data: LabelledData, rows: dict[str, TokenizedRows], calibrator: C
 
 
 def all_scores(
-    run: Run, data: LabelledData, scored: dict[str, Scored], probe: Probe | None, teacher_name: str | None
+    run: Run, data: LabelledData, scored: dict[str, Scored], probe: Probe, teacher_name: str | None
 ) -> Scores:
     """`scored` has the answers for `eval` and `test`, and for `probe` where those are not the probe's."""
     problem_type, scores = data.labels.problem_type, dict[str, Any](mark_if_chosen(run))
-    held_out = {name: found for name, found in scored.items() if name != "probe"}
-    for name, found in scored.items():
-        scores |= prefixed(name, found.metrics(data.training.labels if name in held_out else None))
+    held_out = {name: answers for name, answers in scored.items() if name != "probe"}
+    for name, answers in scored.items():
+        scores |= prefixed(name, answers.metrics(data.training.labels if name in held_out else None))
     if not held_out:
         return scores
     if "eval" in scored:
@@ -53,21 +58,26 @@ def all_scores(
         found = metrics.score(scored[split].padded(logits), scored[split].labels, problem_type, threshold)
         scores.update(prefixed(f"{split}_{rival}", metrics.main_ones(found)))
 
-    # TF-IDF learns from the rows that the scored model learned from, and gets its threshold in the same way.
-    tfidf = WordCountModel(problem_type, len(data.labels.names), data.weights)
+    # The baselines learn from the rows that the scored model learned from, and get their thresholds in the same way.
+    baselines = WordCountModel(problem_type, len(data.labels.names), data.weights)
     if "test" in scored or not data.has_few_labels:
-        scores["tfidf_train_samples"] = tfidf.fit_split(data.training).rows
-    calibration = Calibration()
-    if "eval" in scored:
-        if probe and data.has_few_labels:
-            logits = tfidf.cross_validate(data.training, probe.rows, probe.folds)
-        else:
-            logits = tfidf.scores_of_split(scored["eval"].split)
-        calibration, logits = Calibrator(problem_type == MULTI_LABEL).cross_fit(logits, scored["eval"].labels)
-        add_rival("tfidf", "eval", logits, calibration.threshold)
-    if "test" in scored:
-        logits = calibration.logits(tfidf.scores_of_split(scored["test"].split))
-        add_rival("tfidf", "test", logits, calibration.threshold)
+        scores["tfidf_train_samples"] = baselines.fit_split(data.training).rows
+    found = {
+        name: baselines.scores_of_split(rows.split)
+        for name, rows in held_out.items()
+        if name == "test" or not data.has_few_labels
+    }
+    if "eval" in scored and data.has_few_labels:
+        found["eval"] = baselines.cross_validate(data.training, probe.rows, probe.folds)
+    for name in baselines.names:
+        calibration = Calibration()
+        if "eval" in scored:
+            calibration, logits = Calibrator(problem_type == MULTI_LABEL).cross_fit(
+                found["eval"][name], scored["eval"].labels
+            )
+            add_rival(name, "eval", logits, calibration.threshold)
+        if "test" in scored:
+            add_rival(name, "test", calibration.logits(found["test"][name]), calibration.threshold)
 
     # With few labels, a teacher has learned from the rows of `eval`.
     if teacher_name and (splits := held_out.keys() - ({"eval"} if data.has_few_labels else set())):
@@ -83,22 +93,28 @@ def all_scores(
 
 def summarize(results: Scores) -> Summary:
     if (split := scored_split(results)) is None:
-        return Summary(lines_on_seen_rows(results))
+        return Summary(lines_on_seen_rows(results), [_NO_SCORE] if results.get("from_names_alone") else [])
     heading, model = rows_scored(results, split), "this model"
     is_of_the_probe = results.get(f"{split}_model") == "probe"
     if is_of_the_probe:
         heading, model = f"Cross-validated on {results['eval_samples']:,} rows", "the frozen encoder"
     elif split == "eval" and "trial_samples" in results:  # of a run that an earlier release finished
         model = "a trial without them"
-    rivals = {"teacher": "its teacher", "tfidf": "TF-IDF, linear", "baseline": "one answer for all"}
+    best = _better_baseline(results, split)
+    rivals = {"teacher": "its teacher", best: _BASELINES[best], "baseline": "one answer for all"}
     lines = score_table(results, heading, {split: model} | prefixed(split, rivals), _SHOWN)
     lines += lines_on_seen_rows(results)
     if absent := results.get(f"{split}_classes_absent"):
         lines.append(f"{absent} of the model's classes have no row here. They were not scored, and count as 0 in F1.")
-    if is_of_the_probe:
+    if results.get("stayed_frozen"):
+        why = "did worse on the held-out rows" if "train_steps" in results else "needs more rows of each class"
+        lines.append(f"The saved model's encoder is frozen, since tuning {why}.")
+    elif is_of_the_probe:
         lines.append("The saved model was then tuned on all labelled rows, so only a --test_file can score it.")
-    elif results.get("tfidf_train_samples", np.inf) < results["train_samples"] and "trial_samples" not in results:
-        lines.append(f"To stay quick, TF-IDF learned from {results['tfidf_train_samples']:,} of the training rows.")
+    if results.get("tfidf_train_samples", np.inf) < results["train_samples"] and "trial_samples" not in results:
+        lines.append(
+            f"To stay quick, the baselines learned from {results['tfidf_train_samples']:,} of the training rows."
+        )
     if f"{split}_calibration_error" in results:
         lines.append("coverage.csv shows how accurate the answers above each score are.")
     return Summary(lines, _remarks(results, split, model))
@@ -118,12 +134,23 @@ def _remarks(results: Scores, split: str, model: str) -> list[str]:
             f"Always giving the commonest label is more accurate than {model} ({of_one_answer:.1%} against "
             f"{accuracy:.1%}). If accuracy matters more than the rare classes, pass --class_weights none."
         ]
-    metric = next(name for name in ("rmse", "micro_f1", "f1") if f"{split}_{name}" in results)
-    ours, theirs = results[f"{split}_{metric}"], results.get(f"{split}_tfidf_{metric}")
+    metric, best = _main_metric(results, split), _better_baseline(results, split)
+    ours, theirs = results[f"{split}_{metric}"], results.get(f"{split}_{best}_{metric}")
     if theirs is None or (ours <= theirs if metric == "rmse" else ours >= theirs):
         return []
     advice = " or more pretraining" if "unlabelled_samples" in results else ", more pretraining, or --unlabelled_file"
     return [
-        f"TF-IDF with a linear model does better here than {model} ({_SHOWN[metric]} {theirs:.3f} against {ours:.3f}). "
+        f"{'NBSVM' if best == 'nbsvm' else 'TF-IDF with a linear model'} does better here than {model} "
+        f"({_SHOWN[metric]} {theirs:.3f} against {ours:.3f}). "
         f"Try an encoder that knows this language or field{advice}."
     ]
+
+
+def _main_metric(results: Scores, split: str) -> str:
+    return next(name for name in ("rmse", "micro_f1", "f1") if f"{split}_{name}" in results)
+
+
+def _better_baseline(results: Scores, split: str) -> str:
+    """A regression has TF-IDF alone."""
+    metric = _main_metric(results, split)
+    return max(_BASELINES, key=lambda name: results.get(f"{split}_{name}_{metric}", -1))

@@ -1,7 +1,7 @@
-"""The classifier that a run starts from: its labels, its tokenizer, its config and its head."""
+"""The classifiers that a run may start from: their labels, tokenizers, configs and heads."""
 
 import logging
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,17 +12,22 @@ from transformers import PreTrainedTokenizerBase, set_seed
 from bert_hf.arguments import ClassifyArguments
 from bert_hf.convert.configs import OF_TEXTS, has_stock_class, head_of
 from bert_hf.convert.loading import HEAD_FIELDS, load_config, load_model, load_tokenizer
+from bert_hf.convert.sentence_encoders import add_prefix, text_prefix, trained_length
 from bert_hf.convert.stock import stock_head_fields
 from bert_hf.convert.vocabulary import change_vocabulary
 from bert_hf.data.coverage import sample_lengths, with_missing_characters
+from bert_hf.data.rows import TokenizedRows
 from bert_hf.data.tokenizer import tokenizer_fields
 from bert_hf.errors import InputError
 from bert_hf.model import BertHFConfig, BertHFForSequenceClassification
 from bert_hf.runs.run import Run
 from bert_hf.tasks.classification import defaults
+from bert_hf.tasks.classification.class_names import with_given_names
 from bert_hf.tasks.classification.data import LabelledData
 from bert_hf.tasks.classification.decisions import problem_type_of
-from bert_hf.tasks.classification.labels import REGRESSION, Labels
+from bert_hf.tasks.classification.encoders import default_encoders
+from bert_hf.tasks.classification.labels import REGRESSION, SINGLE_LABEL, Labels
+from bert_hf.tasks.classification.rows import ClassifierTokenizer
 from bert_hf.tasks.configs import checked_length, own_tokenizer, tokenizer_to_save, usual_length
 
 logger = logging.getLogger(__name__)
@@ -30,54 +35,117 @@ logger = logging.getLogger(__name__)
 _READING = ("max_seq_length", "pooling", "truncation", "max_windows")  # each is both a flag and a field of the config
 
 
-def starting_classifier(
-    run: Run, data: LabelledData
-) -> tuple[BertHFForSequenceClassification, PreTrainedTokenizerBase, bool]:
-    """The model before any training, its tokenizer, and whether its head is new. This also splits `data`.
+@dataclass
+class Candidate:
+    """A classifier before any training."""
 
-    A resumed run takes its tokenizer and its config from what it has saved. Its weights come back in `fit`.
-    """
+    name: str  # of the model that it comes from
+    model: BertHFForSequenceClassification
+    tokenizer: PreTrainedTokenizerBase
+    training: TokenizedRows
+    has_new_head: bool
+    keeps_head: bool  # the probe corrects the earlier head, and does not replace it
+    reading: dict[str, Any]  # those of the config's fields that are also flags, and the texts' prefix
+
+
+def starting_classifiers(run: Run, data: LabelledData) -> list[Candidate]:
+    """One for each encoder that is compared, or for the one that a resumed run has chosen. This also splits `data`."""
     arguments: ClassifyArguments = run.arguments
-    name, saved = str(arguments.model_name_or_path), run.start.checkpoint and load_config(run.start.checkpoint)
-    base = load_config(name)
+    names, chosen = arguments.named_models, run.choices.values.get("encoder")
+    saved = run.start.checkpoint and load_config(run.start.checkpoint)
 
-    fit_labels = partial(Labels.fit, data.files["train"], arguments.problem_type, arguments.keep_labels_apart)
-    found = fit_labels(fewest=1 if head_of(base) == OF_TEXTS else 2)
-    known = _known_labels(base, found, arguments.pooling)
+    # A head is kept only from a model that has no rivals.
+    base = load_config(names[0]) if len(names) == 1 else None
+    kind = arguments.problem_type or (SINGLE_LABEL if data.has_only_names else None)
+    if data.has_only_names and kind != SINGLE_LABEL:
+        raise InputError("From --class_names alone, a classifier gives one class a text. Leave out --problem_type.")
+    fit_labels = partial(Labels.fit, data.files["train"], kind, arguments.keep_labels_apart)
+    found = with_given_names(fit_labels(fewest=1), data.given_names)
+    known = _known_labels(base, found, arguments.pooling) if base else []
     found = found if known or len(found.names) > 1 else fit_labels()  # one class serves only beside known ones
-    names = saved.label_names if saved else [*known, *_new_names(found, known)]
-    data.split(run, replace(found, names=names), len(known))
-    keeps_head = bool(known) and (found.problem_type != REGRESSION or _has_like_targets(base, data.training.labels))
+    labels = saved.label_names if saved else [*known, *_new_names(found, known)]
+    data.split(run, replace(found, names=labels), len(known))
+
+    if chosen is not None:  # a folder's name may have changed, so the user's are known by their place in the list
+        names = [names[chosen] if names else chosen]
+    names = names or default_encoders(data.sample, len(labels), compares=not data.has_only_names)
+    candidates, refusals = [], {}
+    for name in names:
+        try:
+            candidates.append(_candidate(run, data, name, saved))
+        except InputError as error:
+            refusals[name] = error
+    if not candidates:
+        raise refusals[names[0]]
+    for name, refusal in refusals.items():
+        logger.info("%s is left out. %s", name, refusal)
+    return candidates
+
+
+def _candidate(run: Run, data: LabelledData, name: str, saved: BertHFConfig | None) -> Candidate:
+    """A resumed run takes its tokenizer and its config from what it has saved. Its weights come back in `fit`."""
+    arguments: ClassifyArguments = run.arguments
+    base, is_regression = load_config(name), data.labels.problem_type == REGRESSION
+    has_new_head = not data.known or is_regression and not _has_like_targets(base, data.training.labels)
+    keeps_head = not has_new_head and not arguments.fit_head
 
     own = own_tokenizer(name, arguments.trust_remote_code)
     earlier = run.start.earlier_model
     tokenizer = load_tokenizer(earlier) if earlier else with_missing_characters(own, data.sample)
+    # A prefix is meant for a text that is read alone.
+    prefix = run.choices.values.get(
+        "prefix", text_prefix(name) if len(data.training.examples.text_columns) == 1 else ""
+    )
 
     if saved:
         fields = {key: getattr(saved, key) for key in HEAD_FIELDS - {"architectures"}} | tokenizer_fields(tokenizer)
     else:
-        fields = _config_fields(arguments, data, tokenizer, base, keeps_head)
-        fields |= {key: run.choices.keep(key, fields[key]) for key in _READING if key in fields}
+        fields = _config_fields(arguments, data, tokenizer, base, not has_new_head, trained_length(name))
+        fields |= {
+            key: getattr(base, key) for key in ("word_terms", "format_version") if keeps_head and data.uses_words
+        }
+    reading = {key: fields[key] for key in _READING if key in fields and not saved} | {"prefix": prefix}
     if fields["pooling"] == "stock":  # a flag's word for two fields
         kept = {"stock_head": base.stock_head, "pooling": base.pooling}
-        fields |= (kept if keeps_head else _stock_head(name, base)) | {"truncation": "longest_first"}
+        fields |= (_stock_head(name, base) if has_new_head else kept) | {"truncation": "longest_first"}
 
     set_seed(run.seed)
     model = load_model(BertHFForSequenceClassification, name, **fields)
     change_vocabulary(model, own, tokenizer)
-    model.encoder.requires_grad_(not defaults.freezes_encoder(run))
-    if keeps_head:
+    if not has_new_head:
         _copy_head(load_model(BertHFForSequenceClassification, name, new_head=False), model)
-        logger.info("The head of %s is kept, with %d new label(s).", name, len(names) - len(known))
+        logger.info("The head of %s is kept, with %d new label(s).", name, len(data.labels.names) - data.known)
     elif head_of(base) == OF_TEXTS:
         logger.info("The head of %s was for other labels or another pooling, so a new one is trained.", name)
-    return model, tokenizer if saved else tokenizer_for_classifier(model.config, tokenizer), not keeps_head
+    if not saved:
+        tokenizer = _tokenizer_for_classifier(model.config, tokenizer, prefix)
+    training = ClassifierTokenizer(tokenizer, model.config, data.uses_words).split(data.training)
+    return Candidate(name, model, tokenizer, training, has_new_head, keeps_head, reading)
 
 
-def tokenizer_for_classifier(config: BertHFConfig, tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+def take_up(run: Run, candidate: Candidate) -> None:
+    """Records the run's choice of this candidate, and settles which of its weights are trained."""
+    names, model = run.arguments.named_models, candidate.model
+    run.base_model = candidate.name
+    for key, value in (
+        candidate.reading | {"encoder": names.index(candidate.name) if names else candidate.name}
+    ).items():
+        run.choices.keep(key, value)
+    model.encoder.requires_grad_(not defaults.freezes_encoder(run))
+    # A Hub encoder's table is much of each step, and tuning it moves only the words that training happens to show.
+    if run.choices.keep("freezes_embeddings", not model.config.from_scratch):
+        model.get_input_embeddings().requires_grad_(False)
+
+
+def _tokenizer_for_classifier(
+    config: BertHFConfig, tokenizer: PreTrainedTokenizerBase, prefix: str
+) -> PreTrainedTokenizerBase:
     """A classifier shortens its input itself, and reads a literal "[SEP]" as text, as it did in training."""
     cut = {"model_max_length": config.max_seq_length} if config.stock_head else {}  # by `truncation=True`, to the same
-    return tokenizer_to_save(config, tokenizer, trim=True, split_special_tokens=True, **cut)
+    tokenizer = tokenizer_to_save(config, tokenizer, trim=True, split_special_tokens=True, **cut)
+    if prefix:
+        add_prefix(tokenizer, prefix)
+    return tokenizer
 
 
 def _has_like_targets(base: BertHFConfig, targets: np.ndarray) -> bool:
@@ -92,11 +160,14 @@ def _config_fields(
     tokenizer: PreTrainedTokenizerBase,
     base: BertHFConfig,
     keeps_head: bool,
+    trained_length: int | None,
 ) -> dict[str, Any]:
     examples, labels, targets = data.training.examples, data.labels, data.training.labels
     lengths = sample_lengths(examples.dataset, data.training.rows, tokenizer, defaults.LONGEST_DOCUMENT)
     is_pair = len(examples.text_columns) == 2
-    length = arguments.max_seq_length or usual_length(lengths, base)
+    length = arguments.max_seq_length or min(
+        usual_length(lengths, base), trained_length or base.max_position_embeddings
+    )
     # Whoever sets the length alone wants texts cut to it.
     needs_windows = not is_pair and not arguments.max_seq_length and defaults.loses_much(lengths, length)
     fields = {
@@ -178,3 +249,6 @@ def _copy_head(source: BertHFForSequenceClassification, model: BertHFForSequence
     model.head.load_state_dict(source.head.state_dict())
     for old, new in zip(source.classifier.parameters(), model.classifier.parameters(), strict=True):
         new[: len(old)] = old
+    if model.words and source.words:
+        model.words.terms.copy_(source.words.terms)
+        model.words.weight.zero_()[:, : source.config.num_labels] = source.words.weight

@@ -14,13 +14,12 @@ from bert_hf.data.tokenizer import text_backend
 from bert_hf.files.reading import Texts
 from bert_hf.model import BertHFForPreTraining
 from bert_hf.runs.fit import fit
-from bert_hf.runs.run import Run
+from bert_hf.runs.run import Run, Trained
 from bert_hf.tasks.configs import tokenizer_to_save
 from bert_hf.tasks.pretraining import defaults
 from bert_hf.tasks.pretraining.corpus_rows import CorpusRows
 from bert_hf.tasks.pretraining.segments import Segments
 from bert_hf.training.objectives import MaskedTokenLoss
-from bert_hf.training.trainer import PackedTrainer
 
 logger = logging.getLogger(__name__)
 
@@ -32,10 +31,10 @@ _OF_THE_CLASSIFIER_ALONE = {
 
 def adapt(
     run: Run, texts: Texts, numbers: np.ndarray, tokenizer: PreTrainedTokenizerBase, length: int, minutes: float | None
-) -> PackedTrainer:
+) -> Trained:
     """On the rows `numbers` of `texts`, in samples of at most `length` tokens. `tokenizer` may have new tokens."""
     logger.info("Adapting the encoder to the training texts")
-    name, epochs = run.arguments.model_name_or_path, run.arguments.adapt_epochs
+    name, epochs = str(run.base_model), run.arguments.adapt_epochs
     set_seed(run.seed)
     model = run.processes.in_turn(lambda: load_model(BertHFForPreTraining, name))
     change_vocabulary(model, load_tokenizer(name, run.arguments.trust_remote_code), tokenizer)
@@ -49,7 +48,7 @@ def adapt(
         "global_batch": defaults.pretraining_batch(epochs * rows.lengths.sum(), rows.lengths.mean()),
         "max_minutes": minutes,
     }
-    return fit(run, model, rows, MaskingCollator(tokenizer), MaskedTokenLoss(), settings, step="adapted")
+    return Trained.by(fit(run, model, rows, MaskingCollator(tokenizer), MaskedTokenLoss(), settings, step="adapted"))
 
 
 def _rows(texts: Texts, numbers: np.ndarray, tokenizer: PreTrainedTokenizerBase, length: int) -> CorpusRows:

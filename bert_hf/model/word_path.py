@@ -1,0 +1,75 @@
+"""The word path: a sparse linear layer over a text's tokens and hashed pairs of them, added to a classifier's logits.
+
+It reads the text before any cut, and it knows words that the encoder does not. Its weights are buffers: they are fitted
+apart from the encoder, and training leaves them as they are.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from .configuration_bert_hf import BertHFConfig
+
+MOST_TOKENS = 16_384  # of one text, some thirty pages
+_PRIME, _BASE = 2**29 - 3, 1_000_003  # of the hash. Four times the prime still fits in 32 bits
+_NO_TERM = 4 * _PRIME
+_IN_BOTH, _OVERLAP = 2, 3  # a term is 4 * hash + (0: in the first text alone; 1: in the second alone; or one of these)
+_OVERLAP_WEIGHT = 3.0
+
+
+def text_terms(input_ids: Tensor, mask: Tensor, config: BertHFConfig) -> tuple[Tensor, Tensor]:
+    """Each row's terms and their values, both [rows, places]. A term counts once, and spare places have the value 0."""
+    is_real = (mask != 0) & (mask.long().cumsum(1) <= MOST_TOKENS)
+    ids = input_ids.long() * is_real
+    bigrams = ((_shifted(ids) + 1) * _BASE + ids + 1) % _PRIME  # each stands at its second token
+    terms, reads_pairs = 4 * torch.cat([ids + 1, bigrams], 1), len(config.text_columns or ()) == 2
+    if reads_pairs:
+        terms = terms + _shifted((ids == config.sep_token_id) * is_real.long()).cumsum(1).clamp(max=1).repeat(1, 2)
+    is_term = torch.cat([is_real, is_real & _shifted(is_real.long()).bool()], 1)
+    terms = torch.where(is_term, terms, _NO_TERM).sort(1).values
+    before = _shifted(terms)
+    counts = (terms != before) & (terms != _NO_TERM)
+    if not reads_pairs:
+        return terms, counts / counts.sum(1, keepdim=True).clamp(min=1).float().sqrt()
+
+    # Once they are sorted, an n-gram that both texts have stands as 4 * hash and then 4 * hash + 1.
+    last_of_its_kind = terms != functional.pad(terms[:, 1:], (0, 1), value=_NO_TERM)
+    is_shared = counts & (terms == before + 1) & (terms % 4 == 1)
+    is_first_of_shared = functional.pad(is_shared[:, 1:].long(), (0, 1)).bool()
+    counts = torch.where(terms % 4 == 0, last_of_its_kind & ~is_first_of_shared, counts)
+    total = counts.sum(1, keepdim=True).clamp(min=1).float()
+    terms = functional.pad(torch.where(is_shared, terms - 1 + _IN_BOTH, terms), (0, 1), value=_OVERLAP)
+    return terms, torch.cat([counts / total.sqrt(), _OVERLAP_WEIGHT * is_shared.sum(1, keepdim=True) / total], 1)
+
+
+def _shifted(values: Tensor) -> Tensor:
+    """[rows, width], one column to the right."""
+    return functional.pad(values, (1, 0))[:, :-1]
+
+
+class WordPath(nn.Module):
+    def __init__(self, config: BertHFConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.terms = nn.Buffer(torch.zeros(config.word_terms, dtype=torch.int32))  # in ascending order
+        self.weight = nn.Buffer(torch.zeros(config.word_terms, config.num_labels))
+
+    def forward(self, input_ids: Tensor, mask: Tensor) -> Tensor:
+        """[rows, labels]. The rows may be padded on either side."""
+        terms, values = text_terms(input_ids, mask, self.config)
+        terms = terms.int()
+        exports = torch.compiler.is_exporting()  # ONNX has neither searchsorted nor a quick embedding_bag
+        places = self._bisect(terms) if exports else torch.searchsorted(self.terms, terms)
+        places = places.clamp(max=len(self.terms) - 1)
+        values = (values * (self.terms[places] == terms)).to(self.weight.dtype)
+        if exports:
+            return (values[:, None] @ self.weight[places])[:, 0]
+        return functional.embedding_bag(places, self.weight, mode="sum", per_sample_weights=values)
+
+    def _bisect(self, terms: Tensor) -> Tensor:
+        """The place of the last known term that is no greater than each of `terms`."""
+        places = torch.zeros_like(terms, dtype=torch.long)
+        for bit in reversed(range(len(self.terms).bit_length())):
+            further = (places + 2**bit).clamp(max=len(self.terms) - 1)
+            places = torch.where(self.terms[further] <= terms, further, places)
+        return places

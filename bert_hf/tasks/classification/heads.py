@@ -1,0 +1,107 @@
+"""Linear heads on a frozen encoder's features, [rows, layers * hidden]."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from bert_hf.data.splits import out_of_fold
+from bert_hf.model import BertHFForSequenceClassification
+from bert_hf.tasks.classification.decisions import in_users_units
+from bert_hf.tasks.classification.labels import REGRESSION
+from bert_hf.training.objectives import LabelLoss
+
+# The inverse strength of the penalty, on features whose total variance is 1.
+_C_OF_CLASSES, _C_OF_VALUES = 30.0, 1.0
+_LAST_LAYERS_WEIGHT = 2.5  # against each earlier one. A sentence encoder was trained for its last layer alone
+_ITERATIONS, _ITERATIONS_OF_A_FOLD = 100, 30
+
+
+@dataclass
+class Head:
+    weight: np.ndarray
+    bias: np.ndarray
+
+    @classmethod
+    def of(cls, model: BertHFForSequenceClassification) -> "Head":
+        return cls(*(values.detach().cpu().numpy().copy() for values in model.classifier.parameters()))
+
+    def __call__(self, features: Any) -> np.ndarray:
+        return features @ self.weight.T + self.bias
+
+    def set_in(self, model: BertHFForSequenceClassification) -> None:
+        model.classifier.load_state_dict({"weight": torch.from_numpy(self.weight), "bias": torch.from_numpy(self.bias)})
+
+
+class Scaling:
+    """Centres the features, and evens out the layers. Single features keep their scales, since some never vary."""
+
+    def __init__(self, features: np.ndarray, layers: int) -> None:
+        spreads = np.sqrt(features.var(0).reshape(layers, -1).sum(1))
+        weights = np.append(np.ones(layers - 1), _LAST_LAYERS_WEIGHT)
+        # All texts may be the same.
+        factors = np.where(spreads > 1e-4, weights / np.linalg.norm(weights) / spreads.clip(min=1e-4), 0)
+        self.mean, self.factors = features.mean(0), factors.repeat(features.shape[1] // layers).astype(np.float32)
+
+    def __call__(self, features: np.ndarray) -> np.ndarray:
+        return (features - self.mean) * self.factors
+
+    def of_names(self, features: np.ndarray) -> np.ndarray:
+        """Names differ from texts in one common way, being short. So they have their own centre, and a text's size."""
+        return functional.normalize(torch.from_numpy((features - features.mean(0)) * self.factors)).numpy()
+
+    def undone(self, head: Head) -> Head:
+        """For unscaled features."""
+        weight = head.weight * self.factors
+        return Head(weight, head.bias - weight @ self.mean)
+
+
+def fit_head(
+    model: BertHFForSequenceClassification,
+    features: np.ndarray,
+    labels: np.ndarray,
+    folds: np.ndarray,
+    objective: LabelLoss,
+    offsets: np.ndarray,
+) -> tuple[Head, np.ndarray]:
+    """A logistic or ridge regression with an L2 penalty, on scaled features; and its logits out of fold.
+
+    It learns what must be added to `offsets`, [rows, labels], which are the logits of a head that is kept.
+    """
+    config, device = model.config, model.device
+    inputs, earlier, targets = (torch.from_numpy(values).to(device) for values in (features, offsets, labels))
+    # The loss is a mean over the labels of a row that has several, and the penalty is meant for their sum.
+    labels_a_row = config.num_labels if labels.ndim == 2 else 1
+    c = _C_OF_VALUES if config.problem_type == REGRESSION else _C_OF_CLASSES
+
+    def fitted(rows: Tensor, known: np.ndarray | slice, iterations: int) -> Head:
+        rows, before, wanted = rows[known], earlier[known], targets[known]
+        weight = torch.zeros(config.num_labels, rows.shape[1], device=device, requires_grad=True)
+        bias = torch.zeros(config.num_labels, device=device, requires_grad=True)
+        optimizer = torch.optim.LBFGS(
+            [weight, bias], max_iter=iterations, history_size=10, line_search_fn="strong_wolfe"
+        )
+
+        def loss() -> Tensor:
+            optimizer.zero_grad()
+            logits = in_users_units(rows @ weight.T + bias + before, config)
+            errors = objective.to(device).training_loss(model, logits, wanted) * labels_a_row
+            # The bias is held a little too, or that of a class with no row would run off.
+            penalty = (weight.square().sum() + 0.1 * bias.square().sum()) / c
+            total = (errors + penalty / 2) / len(rows)
+            total.backward()
+            return total
+
+        optimizer.step(loss)
+        return Head(weight.detach().cpu().numpy(), bias.detach().cpu().numpy())
+
+    # The rows span no more dimensions than there are rows. In a basis of that span, each fold's fit is quicker.
+    turned = torch.linalg.qr(inputs.T, "r").R.T if len(inputs) < inputs.shape[1] else inputs
+
+    def of_a_fold(known: np.ndarray, held: np.ndarray) -> np.ndarray:
+        return fitted(turned, known, _ITERATIONS_OF_A_FOLD)(turned[held].cpu().numpy()) + offsets[held]
+
+    return fitted(inputs, slice(None), _ITERATIONS), out_of_fold(folds, config.num_labels, of_a_fold)
