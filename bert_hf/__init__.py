@@ -18,10 +18,11 @@ from bert_hf.imports import without_collecting
 
 # Each public name, by the module that it comes from when it is first used. `bert-hf --help` never pays for torch.
 _PUBLIC = {
-    "api": ["TrainedModel", "classify", "load", "pretrain", "tag"],
+    "api": ["TrainedModel", "classify", "load", "pretrain", "suggest", "tag"],
     "convert.loading": ["load_model"],
     "data.collators": ["MaskingCollator", "PackingCollator"],
     "errors": ["InputError", "RunStopped"],
+    "estimator": ["TextClassifier"],
     "model": [
         "BertHFConfig",
         "BertHFForMaskedLM",
@@ -37,10 +38,11 @@ _PUBLIC = {
 __all__ = sorted(name for names in _PUBLIC.values() for name in names)
 
 if TYPE_CHECKING:  # for editors and type checkers
-    from bert_hf.api import TrainedModel, classify, load, pretrain, tag
+    from bert_hf.api import TrainedModel, classify, load, pretrain, suggest, tag
     from bert_hf.convert.loading import load_model
     from bert_hf.data.collators import MaskingCollator, PackingCollator
     from bert_hf.errors import InputError, RunStopped
+    from bert_hf.estimator import TextClassifier
     from bert_hf.model import (
         BertHFConfig,
         BertHFForMaskedLM,

@@ -14,6 +14,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from bert_hf.arguments import (
     ClassifyArguments,
     EvaluateArguments,
@@ -23,17 +25,18 @@ from bert_hf.arguments import (
     PretrainArguments,
     ProblemType,
     RunArguments,
+    SuggestArguments,
     TagArguments,
 )
 from bert_hf.convert.configs import head_of
 from bert_hf.convert.padded import PaddedModel
 from bert_hf.errors import InputError
-from bert_hf.files.reading.cells import plain_cell
+from bert_hf.files.reading.cells import cell_text, plain_cell
 from bert_hf.flags import check_value
 from bert_hf.inference.predictor import AnswerOptions, Predictor, as_rows
 from bert_hf.inference.scores import scored_split, shown
 from bert_hf.keywords import errors_naming, with_keywords
-from bert_hf.tasks.registry import open_predictor
+from bert_hf.tasks.registry import giving_vectors, open_predictor
 
 _FILE_NAME = re.compile(r"\S+\.(txt|csv|tsv|conllu?|jsonl?|ndjson|parquet|xlsx|md|gz|bz2|xz|zst)", re.IGNORECASE)
 
@@ -84,24 +87,42 @@ class TrainedModel:
             [{'prediction': 'positive', 'score': 0.98}]
         """
         with _for_python():
-            options = AnswerOptions(top_k, threshold)
-            is_pair = (
-                isinstance(texts, tuple) and self._predictor.column_count(texts) == 2 and isinstance(texts[0], str)
-            )
-            is_many = isinstance(texts, Iterable | os.PathLike) or _is_table(texts)
-            is_one_row = _is_mapping(texts) and isinstance(texts.get("text"), str)
-            is_single = is_pair or is_one_row or isinstance(texts, str | bytes) or not is_many
-            if not is_single and (_is_table(texts) or _is_mapping(texts) or isinstance(texts, os.PathLike)):
-                arguments = _arguments(FileArguments, flags)
-                answered = self._predictor.answer_table(
-                    arguments.source(_data(texts)), arguments.text_column_names, options
-                )
-            elif flags:
-                raise InputError(f"{next(iter(flags))} applies to a table or a file, and these are plain texts.")
-            else:
-                answered = self._predictor.answer_texts([texts] if is_single else texts, options)
-            rows = [row for _, answers in answered for row in as_rows(answers)]
+            rows, is_single = _answers(self._predictor, texts, AnswerOptions(top_k, threshold), flags)
         return rows[0] if is_single else rows
+
+    @property
+    def labels(self) -> list[str]:
+        """A classifier's or a tagger's, in the order of its outputs."""
+        config = self._predictor.model.config
+        return config.label_names if head_of(config) and config.problem_type != "regression" else []
+
+    def predict_proba(self, texts: Any, **flags: Any) -> np.ndarray:
+        """A classifier's probabilities, [texts, labels], in the order of `labels`. It takes what `predict` does.
+
+        A single text gives a single row, [labels]. An empty text's row is NaN.
+
+        Example:
+            >>> model.predict_proba(["A fine film."])
+            array([[0.02, 0.98]])
+        """
+        return self._vectors(texts, "probabilities", flags)
+
+    def embed(self, texts: Any, **flags: Any) -> np.ndarray:
+        """What a classifier's head reads, [texts, features]; of a pretrained encoder, what a new head would.
+
+        By default that is the mean states of the last four layers. Otherwise it is like `predict_proba`.
+        """
+        return self._vectors(texts, "features", flags)
+
+    def _vectors(self, texts: Any, kind: Any, flags: dict[str, Any]) -> np.ndarray:
+        with _for_python():
+            predictor = giving_vectors(self._predictor, kind)
+            rows, is_single = _answers(predictor, texts, AnswerOptions(vectors=kind), flags)
+        width = predictor.model.classifier.in_features if kind == "features" else len(self.labels)
+        found = np.full((len(rows), width), np.nan, np.float32 if kind == "features" else np.float64)
+        for place, row in enumerate(rows):
+            found[place] = row["prediction"]  # None leaves NaN
+        return found[0] if is_single else found
 
     def evaluate(self, data: Any, **flags: Any) -> dict[str, float]:
         """Scores the model on held-out data: a classifier on labelled texts, an encoder by its MLM loss.
@@ -119,6 +140,24 @@ class TrainedModel:
                 raise InputError(f"{of_loading.pop()} belongs to bert_hf.load.")
             arguments = _arguments(EvaluateArguments, flags, test_file=data)
             return self._predictor.evaluate(arguments.split_source(arguments.test_file, "test"), arguments)
+
+
+def _answers(
+    predictor: Predictor, texts: Any, options: AnswerOptions, flags: dict[str, Any]
+) -> tuple[list[dict], bool]:
+    """For anything that `predict` takes; and whether that was a single text."""
+    is_pair = isinstance(texts, tuple) and predictor.column_count(texts) == 2 and isinstance(texts[0], str)
+    is_many = isinstance(texts, Iterable | os.PathLike) or _is_table(texts)
+    is_one_row = _is_mapping(texts) and isinstance(texts.get("text"), str)
+    is_single = is_pair or is_one_row or isinstance(texts, str | bytes) or not is_many
+    if not is_single and (_is_table(texts) or _is_mapping(texts) or isinstance(texts, os.PathLike)):
+        arguments = _arguments(FileArguments, flags)
+        answered = predictor.answer_table(arguments.source(_data(texts)), arguments.text_column_names, options)
+    elif flags:
+        raise InputError(f"{next(iter(flags))} applies to a table or a file, and these are plain texts.")
+    else:
+        answered = predictor.answer_texts([texts] if is_single else texts, options)
+    return [row for _, answers in answered for row in as_rows(answers)], is_single
 
 
 def _describing[**P, R](kind: type) -> Callable[[Callable[P, R]], Callable[P, R]]:
@@ -248,6 +287,51 @@ def tag(
     return _train("tag", TagArguments, **locals())
 
 
+def suggest(
+    sheet: Any,
+    *,
+    count: int = 100,
+    class_names: Sequence[str] | Mapping[str, str] | None = None,
+    model_name_or_path: str | os.PathLike | Sequence[str | os.PathLike] | None = None,
+    **flags: Any,
+) -> Any:
+    """The rows of a sheet that are best labelled next.
+
+    Args:
+        sheet: Texts, in any form that `classify` takes. Rows whose label is empty have none yet.
+        count: How many rows to give.
+        class_names: Classes as NAME or NAME=DESCRIPTION, or a dict of those. They give guesses from the start.
+        model_name_or_path: The encoder, or several to choose among. By default a small one.
+        **flags: Any other flag of `bert-hf suggest`, but for `output_file`.
+
+    Returns:
+        A DataFrame with the sheet's columns and its index, or a file's row numbers. It adds `suggested_label`, its
+        `score`, and `picked`, which is "random" or "chosen". Its `attrs` has the round's figures.
+
+    Example:
+        >>> todo = bert_hf.suggest(sheet, count=50)
+        >>> sheet.loc[todo.index, "label"] = your_labels
+    """
+    import pandas
+
+    from bert_hf.commands.suggest import Sheet, next_round
+
+    with _for_python():
+        if "output_file" in flags:
+            raise InputError("This function returns the rows. Save them with to_excel, or use `bert-hf suggest`.")
+        flags |= {"count": count, "class_names": class_names, "model_name_or_path": model_name_or_path}
+        data = _data(sheet, has_labels=True)
+        arguments = _arguments(SuggestArguments, flags, train_file=data)
+        found = next_round(arguments, Sheet(arguments))
+    todo = pandas.DataFrame(found.cells, found.numbers)
+    if isinstance(data, pandas.DataFrame):  # its own rows keep their types
+        own = data.iloc[np.array(found.numbers) - 1]
+        todo = own.assign(**dict.fromkeys(list(found.cells)[len(data.columns) :]))
+    todo = todo.assign(**found.added)
+    todo.attrs = found.report
+    return todo
+
+
 def load(model_name_or_path: str | os.PathLike, *, dtype: str = "float32", use_cpu: bool = False) -> TrainedModel:
     """Opens a trained model.
 
@@ -312,7 +396,7 @@ def _flag_value(name: str, value: Any) -> Any:
     if isinstance(value, Mapping) and name in ("config_overrides", "class_weights"):
         return ",".join(f"{key}={item}" for key, item in value.items())
     if isinstance(value, Mapping) and name == "class_names":
-        return [f"{key}={item or ''}" for key, item in value.items()]
+        return [f"{cell_text(key)}={item or ''}" for key, item in value.items()]
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 

@@ -75,6 +75,12 @@ class TrainingDataArguments(FileArguments):
     dataset_config_name: str | None = flag("The Hub data set's configuration.")
     train_split_name: str | None = flag("The split of a Hub or saved data set to read (default: train).")
 
+    @property
+    def named_models(self) -> list[str]:
+        """`model_name_or_path`, of which `classify` and `suggest` take several."""
+        given = getattr(self, "model_name_or_path", None) or []
+        return [os.fspath(name) for name in ([given] if isinstance(given, str | os.PathLike) else given)]
+
     def training_source(self) -> "Source":
         if self.train_file and self.dataset_name:
             raise InputError("Give either --train_file or --dataset_name.")
@@ -111,12 +117,6 @@ class RunArguments(TrainingDataArguments):
     trust_remote_code: bool = flag("Allow a Hub repo's own code to run when its tokenizer is loaded.", False)
     # Any field of transformers.TrainingArguments, such as {"learning_rate": 1e-3}. On the command line, plain flags.
     training: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def named_models(self) -> list[str]:
-        """`model_name_or_path`, of which `classify` takes several."""
-        given = self.model_name_or_path or []
-        return [os.fspath(name) for name in ([given] if isinstance(given, str | os.PathLike) else given)]
 
     def held_out_source(self, split: Literal["validation", "test"]) -> "Source | None":
         """The split's own files, or else that split of the data set that is trained on."""
@@ -179,7 +179,7 @@ class ClassifyArguments(LabelArguments, FineTuningArguments):
     class_names: list[str] | None = flag("Classes as NAME or NAME=DESCRIPTION. They suffice without any labelled rows.")
     word_path: bool | None = flag("Add a linear model of the token n-grams, as far as it helps (default: true).")
     unlabelled_file: list[str] | None = flag("Texts without labels. The model also learns from pseudo-labels for them.")
-    max_unlabelled_samples: int | None = flag("Use a seeded subset of this many of those texts.")
+    max_unlabelled_samples: int | None = flag("Use a seeded subset of this many of those texts. 0 uses none.")
     teacher: str | None = flag("A trained classifier, whose answers the model learns to give.")
     truncation: Literal["windows", "head_tail", "head", "tail"] | None = flag("How a long text is read or cut.")
     max_windows: int | None = flag("The most windows of --max_seq_length tokens that are read of one text.")
@@ -191,6 +191,20 @@ class ClassifyArguments(LabelArguments, FineTuningArguments):
     class_weights: str | None = flag("'balanced', 'none', or as in spam=5,ham=1. By default rare ones gain.")
     freeze_encoder: bool | None = flag("Train the head alone (default: where tuning does not help).")
     adapt_epochs: float | None = flag("First continue MLM on the training texts for this many epochs.")
+
+
+@dataclass(kw_only=True)
+class SuggestArguments(LabelArguments, TrainingDataArguments):
+    """Choose the rows of a sheet that are best labelled next."""
+
+    train_file: list[str] | None = flag("The sheet of texts, and the files of earlier rounds that you have filled in.")
+    count: int = flag("How many rows to label in this round (default: 100).", 100)
+    output_file: str | None = flag("Gets those rows, such as round1.xlsx. Its ending sets the format.")
+    class_names: list[str] | None = flag("Classes as NAME or NAME=DESCRIPTION. They give guesses from the start.")
+    model_name_or_path: list[str] | None = flag("The encoder, or several to choose among. By default a small one.")
+    seed: int = flag("For the choice among equally good rows.", 42)
+    use_cpu: bool = flag("Stay on the CPU even if there is a GPU.", False)
+    trust_remote_code: bool = flag("Allow a Hub repo's own code to run when its tokenizer is loaded.", False)
 
 
 @dataclass(kw_only=True)

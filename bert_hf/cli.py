@@ -17,6 +17,7 @@ from bert_hf.imports import without_collecting
 COMMANDS = {
     "pretrain": arguments.PretrainArguments,
     "classify": arguments.ClassifyArguments,
+    "suggest": arguments.SuggestArguments,
     "tag": arguments.TagArguments,
     "predict": arguments.PredictArguments,
     "evaluate": arguments.EvaluateArguments,

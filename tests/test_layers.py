@@ -6,7 +6,7 @@ from tests.support import ROOT
 
 # Each may import those after it, and its own line.
 LAYERS = [
-    {"__init__", "__main__", "api", "cli"},
+    {"__init__", "__main__", "api", "cli", "estimator"},
     {"commands"},
     {"tasks"},
     {"runs"},

@@ -9,7 +9,6 @@ from bert_hf.arguments import ClassifyArguments
 from bert_hf.convert.loading import load_model
 from bert_hf.data.collators import PackingCollator
 from bert_hf.data.rows import TokenizedRows
-from bert_hf.errors import InputError
 from bert_hf.hub.card import classifier_text
 from bert_hf.inference.scores import scored_split
 from bert_hf.keywords import errors_naming
@@ -17,7 +16,7 @@ from bert_hf.model import BertHFForSequenceClassification, BertHFModel
 from bert_hf.runs.fit import check_flags, fit
 from bert_hf.runs.run import Results, Run, Trained
 from bert_hf.tasks import memory
-from bert_hf.tasks.classification import defaults, replay, scoring, teaching
+from bert_hf.tasks.classification import defaults, doubts, replay, scoring, teaching
 from bert_hf.tasks.classification.calibration import Calibrator
 from bert_hf.tasks.classification.data import LabelledData
 from bert_hf.tasks.classification.finishing import Finisher
@@ -40,9 +39,7 @@ def classify(arguments: ClassifyArguments, callbacks: list | None = None) -> Res
 
     >>> classify(ClassifyArguments(train_file=["reviews.csv"], output_dir="out"))
     """
-    if arguments.max_unlabelled_samples and not arguments.unlabelled_file:
-        raise InputError("--max_unlabelled_samples needs --unlabelled_file.")
-    with Run(arguments, callbacks, scoring.summarize, [*REPORT_FILES, memory.FILE]) as run:
+    with Run(arguments, callbacks, scoring.summarize, [*REPORT_FILES, doubts.FILE, memory.FILE]) as run:
         data = run.processes.in_turn(lambda: LabelledData(run.arguments))
         if run.recognize(data.fingerprints | teaching.fingerprint(run.arguments.teacher)):
             _train(run, data)
@@ -51,7 +48,6 @@ def classify(arguments: ClassifyArguments, callbacks: list | None = None) -> Res
 
 def _train(run: Run, data: LabelledData) -> None:
     arguments, in_turn = run.arguments, run.processes.in_turn
-    self_trains = bool(arguments.unlabelled_file) and not arguments.teacher
 
     # 1. The splits, and a classifier on each encoder that is in question. Among several, the probe chooses.
     candidates = in_turn(lambda: starting_classifiers(run, data))
@@ -61,6 +57,7 @@ def _train(run: Run, data: LabelledData) -> None:
     del candidates  # the others' weights would stay in memory
     model, tokenizer, config = start.model, start.tokenizer, start.model.config
     rows, collator = in_turn(lambda: data.tokenize(run, tokenizer, config)), PackingCollator(tokenizer)
+    self_trains = "unlabelled" in rows and not arguments.teacher
     # A frozen encoder has not compared the texts of a pair, so there a head has nothing to be fitted on.
     fits_head = run.choices.keep("fit_head", start.has_new_head and len(config.text_columns) == 1)
     may_stay_frozen = defaults.may_stay_frozen(run, fits_head)
@@ -87,6 +84,7 @@ def _train(run: Run, data: LabelledData) -> None:
     # 4. The probe: linear models on the frozen encoder, the words and the class names. Tuning starts from its head.
     probed = run.timed(lambda: run.step("probe", lambda: compared or fit_probe(run, data, [start], objective)))
     probe = Probe(data.training, **probed)
+    checked = run.step("doubts", lambda: doubts.check_other_rows(run, data, start, probe))
     finisher = Finisher(run, data, rows, tokenizer, probe, objective, calibrator)
     if fits_head or data.replays:
         probe.head.set_in(model)
@@ -148,6 +146,7 @@ def _train(run: Run, data: LabelledData) -> None:
         earlier = data.memory if data.replays else {}
         remembered = replay.to_remember(run.runner(model, shared=False), rows["train"], tokenizer, earlier)
         memory.write(folder, seen=data.seen, **remembered)
+        doubts.write_doubts(folder, config, probe, **checked)
         if split := scored_split(scores):
             scored[split].explain(folder)
 

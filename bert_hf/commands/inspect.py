@@ -88,7 +88,9 @@ def _describe_examples(reader: ExampleReader, arguments: InspectArguments) -> di
             first_rows.append((texts, cell))
     if not counts:
         raise withheld_labels_error(reader.source)
-    column = LabelColumn(counts, reader.learnt["has_label_lists"], places.__getitem__, reader.class_names)
+    column = LabelColumn(
+        counts, reader.learnt["has_label_lists"], places.__getitem__, reader.class_names, reader.label_column
+    )
     labels = Labels.of_column(column, arguments.problem_type, arguments.keep_labels_apart)
 
     read_as: dict[Cell, Any]

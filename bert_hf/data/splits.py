@@ -1,6 +1,6 @@
 """Seeded held-out shares and folds. Whatever belongs together stays on one side."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import datasets
 import numpy as np
@@ -16,16 +16,35 @@ _FEWEST_IN_A_STRETCH = 4
 _MOST_HELD_OUT = 5000  # rows that a default share holds out at most: more would only slow evaluation down
 
 
-def text_ids(dataset: datasets.Dataset, fingerprint: str) -> np.ndarray:
+def ids_of(columns: Sequence[Sequence[str]]) -> np.ndarray:
     """One number a row, equal for texts (or pairs) that differ at most by case and spacing."""
+    texts = map("\0".join, zip(*columns, strict=True))
+    return np.fromiter(
+        (xxhash.xxh3_64_intdigest(" ".join(text.casefold().split()).encode()) for text in texts), np.uint64
+    )
+
+
+def text_ids(dataset: datasets.Dataset, fingerprint: str) -> np.ndarray:
+    """The `ids_of` a data set's texts, through the cache."""
     names = [name for name in ("text", "text_pair") if name in dataset.column_names]
 
     def numbers(batch: pa.Table) -> pa.Table:
-        texts = map("\0".join, zip(*(batch[name].to_pylist() for name in names), strict=True))
-        hashes = (xxhash.xxh3_64_intdigest(" ".join(text.casefold().split()).encode()) for text in texts)
-        return pa.table({"id": np.fromiter(hashes, np.uint64, len(batch))})
+        return pa.table({"id": ids_of([batch[name].to_pylist() for name in names])})
 
     return cached_map(dataset, numbers, digest(fingerprint, "text ids"), "Finding copies")["id"].to_numpy()
+
+
+def random_sample(ids: np.ndarray, is_labelled: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Of a sheet's distinct texts: those that were labelled as a random sample, and those that it would draw next.
+
+    The sample is drawn in the order of the ids, which are hashes. So it is known again from the sheet alone, however
+    the labels came back into that: it is the start of that order, as far as nearly all of it has labels.
+    """
+    order = ids.argsort()
+    has_label = is_labelled[order]
+    is_an_end = has_label & (has_label.cumsum() >= 0.8 * np.arange(1, len(ids) + 1))
+    size = np.flatnonzero(is_an_end).max(initial=-1) + 1
+    return order[:size][has_label[:size]], order[size:][~has_label[size:]]
 
 
 def hold_out_documents(documents: np.ndarray, line_ids: np.ndarray, percentage: float | None, seed: int) -> np.ndarray:

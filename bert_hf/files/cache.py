@@ -2,8 +2,11 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
 
 import datasets
+import numpy as np
 import pyarrow as pa
 import xxhash
 from filelock import FileLock
@@ -25,9 +28,27 @@ def digest(*parts: object) -> str:
     return state.hexdigest()
 
 
+def cache_folder(name: str) -> Path:
+    return Path(datasets.config.HF_DATASETS_CACHE, "bert_hf", f"version-{_VERSION}", name)
+
+
+def write_arrays(path: Path, arrays: dict[str, Any]) -> None:
+    with atomic_write(path) as unfinished:
+        np.savez(unfinished, **arrays)
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    """Empty if the file is damaged, which its checksums show."""
+    try:
+        with np.load(path) as stored:
+            return dict(stored)
+    except (ValueError, EOFError, BadZipFile):
+        return {}
+
+
 def cached_file(name: str, write: Callable[[Path], object]) -> Path:
     """The cache's file of this name. `write` makes it if it is missing, or is no longer what was written."""
-    folder = Path(datasets.config.HF_DATASETS_CACHE, "bert_hf", f"version-{_VERSION}", name)
+    folder = cache_folder(name)
     path, seal = folder / name, folder / "hash"
     try:
         folder.mkdir(parents=True, exist_ok=True)

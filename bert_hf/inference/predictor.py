@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from transformers import PreTrainedTokenizerBase
 
@@ -35,6 +35,7 @@ _FEW_TEXTS = 16  # for so few, setting the allocator and putting it back costs m
 class AnswerOptions:
     top_k: int | None = None
     threshold: float | None = None
+    vectors: Literal["probabilities", "features"] | None = None  # each text's `prediction` is then that array
 
     def __post_init__(self) -> None:
         if self.top_k is not None and self.top_k < 1:
@@ -80,6 +81,10 @@ class Predictor(ABC):
     def column_count(self, given: Sequence[Any] | None) -> int:
         """How many texts a row has, where the user has named or passed those in `given`."""
         return 2 if self.may_read_pairs and len(given or ()) == 2 else len(self.columns)
+
+    def with_vectors(self, kind: str) -> "Predictor":
+        """What answers with those `AnswerOptions.vectors`."""
+        raise InputError(f"Only a classifier{' or a pretrained encoder' * (kind == 'features')} gives a text's {kind}.")
 
     def text_of(self, cell: Any) -> str:
         return cell_text(cell)
@@ -146,7 +151,7 @@ class Predictor(ABC):
                 waiting = ahead.submit(next_tokenized)
                 batch, rows, texts, tokenized = ready
                 found = self.answer(tokenized, options) if rows else {"prediction": [], "score": []}
-                if rows and self._is_unchecked:
+                if rows and self._is_unchecked and not options.vectors:
                     self._check_int8(texts, found["prediction"], options)
                 by_row = {name: dict(zip(rows, values, strict=True)) for name, values in found.items()}
                 count = len(batch[columns[0]])

@@ -95,7 +95,7 @@ class RunFolder:
         if self.record["format_version"] == 1:
             self.record = migrations.from_format_1(self.record, self.path, inputs)
         if self.record["format_version"] == 2:
-            self.record = migrations.from_format_2(self.record, self.path)
+            self.record = migrations.from_format_2(self.record, self.path, inputs)
         run_id, finished = self.record["id"], self.record["finished"]
         if changes := differences(self.record, inputs):
             # A run that saved no weights has nothing to lose, so its command may be corrected and tried again.

@@ -14,6 +14,10 @@ from bert_hf.runs.identity import vocabulary_digest
 from bert_hf.training.checkpoints import Checkpoints
 
 _CONTENTS = ["corpus", "validation data", "train data", "eval data", "test data", "starting weights"]
+_UNKNOWN_TO_FORMAT_2 = [
+    "replays", "word_path", "reads_class_names", "may_stay_frozen", "freezes_embeddings",
+    "learns_from_rows_with_no_label",
+]  # fmt: skip
 _MODEL_FILES = [
     "model.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json", "attention.py",
     "configuration_bert_hf.py", "kernels.py", "layers.py", "modeling_bert_hf.py", "truncation.py",
@@ -60,17 +64,15 @@ def from_format_1(record: dict[str, Any], folder: Path, inputs: dict[str, Any]) 
     return {"format_version": 2, "id": "", "finished": record["finished"], "inputs": contents, "choices": choices}
 
 
-def from_format_2(record: dict[str, Any], folder: Path) -> dict[str, Any]:
+def from_format_2(record: dict[str, Any], folder: Path, inputs: dict[str, Any]) -> dict[str, Any]:
     """Its keys were phrases, its only step was the adaptation, and self-training's teacher was a run of its own."""
     choices, steps = dict(record["choices"]), {}
     choices["few_labels"] = choices.pop("has a trial", False)
     if choices["few_labels"]:  # the model learns from all rows, and only its trial from those that were recorded
         del choices["train rows"], choices["eval rows"]
     choices["loss_weights"] = choices.pop("weights of the classes", None)
-    choices |= dict.fromkeys(
-        ("replays", "word_path", "reads_class_names", "may_stay_frozen", "freezes_embeddings"), False
-    )
-    choices["prefix"] = ""
+    choices |= dict.fromkeys(_UNKNOWN_TO_FORMAT_2, False) | {"prefix": ""}
+    choices["rows_with_no_label"] = inputs.get("rows_with_no_label")  # it skipped them, so they may be any
     choices["halves_validation"] = False  # all held-out rows chose the epoch
     if choices.get("adapt_epochs"):
         steps["adapted"] = {name.partition("'s ")[2]: choices[name] for name in choices if "adaptation's " in name}

@@ -50,7 +50,12 @@ def _check_numbers(arguments: RunArguments) -> None:
     for name, value in vars(arguments).items():
         if isinstance(value, bool) or not isinstance(value, (int, float)):
             continue
-        if value == 0 and name in ("validation_split_percentage", "adapt_epochs", "min_frequency"):
+        if value == 0 and name in (
+            "validation_split_percentage",
+            "adapt_epochs",
+            "min_frequency",
+            "max_unlabelled_samples",
+        ):
             continue
         if not 0 < value < upper_limits.get(name, float("inf")):
             below = f" and below {upper_limits[name]}" if name in upper_limits else ""

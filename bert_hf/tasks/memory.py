@@ -6,11 +6,11 @@ the `features` that its head reads for a few rows of each class, and their `labe
 
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile
 
 import numpy as np
 
 from bert_hf.errors import InputError
+from bert_hf.files.cache import read_arrays
 
 FILE = "memory.npz"
 
@@ -20,11 +20,9 @@ def read(model: str | None) -> dict[str, np.ndarray]:
     path = Path(model or "", FILE).expanduser()
     if not model or not path.is_file():
         return {}
-    try:
-        with np.load(path) as stored:
-            return dict(stored)
-    except (ValueError, EOFError, BadZipFile) as error:
-        raise InputError(f"{path} is damaged ({error}). Copy it again, or delete it.") from error
+    if not (arrays := read_arrays(path)):
+        raise InputError(f"{path} is damaged. Copy it again, or delete it.")
+    return arrays
 
 
 def write(folder: Path, **arrays: Any) -> None:

@@ -1,13 +1,17 @@
 """Which task a saved model belongs to."""
 
+import copy
+
 import torch
 
 from bert_hf.arguments import InferenceArguments
 from bert_hf.convert.configs import OF_TEXTS, OF_TOKENS, head_of
 from bert_hf.convert.loading import load_config, load_tokenizer
 from bert_hf.convert.padded import open_model
+from bert_hf.data.tokenizer import tokenizer_fields
 from bert_hf.errors import InputError
 from bert_hf.inference.predictor import Predictor
+from bert_hf.model import BertHFForSequenceClassification
 from bert_hf.tasks.classification.predictor import Classifier
 from bert_hf.tasks.pretraining.predictor import MaskFiller
 from bert_hf.tasks.tagging.predictor import Tagger
@@ -26,3 +30,16 @@ def open_predictor(arguments: InferenceArguments) -> Predictor:
     if is_int8:
         predictor.use_int8()
     return predictor
+
+
+def giving_vectors(predictor: Predictor, kind: str) -> Predictor:
+    """What answers with those `AnswerOptions.vectors`. An encoder's features are those that a new head would read."""
+    if not isinstance(predictor, MaskFiller) or kind != "features":
+        return predictor.with_vectors(kind)
+    config = copy.deepcopy(predictor.model.config)
+    config.update({"pooling": "last4_mean", "max_seq_length": config.max_position_embeddings, "text_columns": ["text"]})
+    config.update(tokenizer_fields(predictor.tokenizer))
+    with torch.device("meta"):  # its head is never run
+        model = BertHFForSequenceClassification(config)
+    model.encoder = predictor.model.encoder
+    return Classifier(model.eval(), predictor.tokenizer)

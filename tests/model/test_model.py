@@ -140,4 +140,4 @@ def test_a_batch_with_no_target_has_a_finite_loss():
 
 def test_a_newer_format_is_refused():
     with pytest.raises(ValueError, match="upgrade bert-hf"):
-        BertHFConfig(format_version=2)
+        BertHFConfig(format_version=3)

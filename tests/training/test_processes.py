@@ -59,7 +59,7 @@ def two(tmp_path_factory, corpus, encoder, reviews, tagged):
         "    runpy.run_path(sys.argv[0], run_name='__main__')\n"
         "    if os.environ['RANK'] == '0':\n"
         "        cache = pathlib.Path(os.environ['HF_DATASETS_CACHE'])\n"
-        "        print('prepared files:', len(list(cache.rglob('prepared*/*.arrow'))), flush=True)\n"
+        "        print('prepared files:', len(list(cache.glob('bert_hf/*/*/*.arrow'))), flush=True)\n"
     )
     (root / "output").write_text(finish(start(root / "jobs.py", ranks=2, HF_DATASETS_CACHE=str(root / "cache"))))
     return root
@@ -68,7 +68,7 @@ def two(tmp_path_factory, corpus, encoder, reviews, tagged):
 def test_the_first_rank_prepares_the_data_for_all(two):
     first_job, _, rest = (two / "output").read_text().partition("prepared files: ")
     assert first_job.count("Training the tokenizer") == 1 and "processes 2" in first_job
-    assert rest.startswith("2\n")  # the lines' hashes and their tokens
+    assert rest.startswith("3\n")  # the lines, their hashes and their tokens
 
 
 @pytest.mark.parametrize("objective", ["mlm", "mlm+nsp"])

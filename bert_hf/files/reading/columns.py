@@ -19,7 +19,7 @@ from bert_hf.files.reading.names import (
     name_key,
     name_words,
 )
-from bert_hf.files.reading.shard import LABEL_FLAG, TEXT_FLAG, Shard
+from bert_hf.files.reading.shard import LABEL_FLAG, SUGGESTED_LABEL, TEXT_FLAG, Shard
 from bert_hf.files.reading.tables import Table
 
 _WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
@@ -57,7 +57,11 @@ def find_text_columns(
 
 
 def find_label_columns(table: Table, name: str | None, text_columns: Sequence[str]) -> list[str]:
-    """The column of labels, or several if each label has a column of zeros and ones."""
+    """The column of labels, or several if each label has a column of zeros and ones.
+
+    Beside the files that `suggest` wrote, the sheet that they came from need not have it.
+    """
+    table = Table([shard for shard in table.shards if SUGGESTED_LABEL in shard.columns] or table.shards)
     shard = table.shards[0]
     columns = _existing_columns(
         table, _named_columns(shard, name) if name else _likely_labels(shard, text_columns), LABEL_FLAG
@@ -73,6 +77,16 @@ def find_label_columns(table: Table, name: str | None, text_columns: Sequence[st
                 f"{shard.name}: {column!r} cannot be both text and label. Change {TEXT_FLAG} or {LABEL_FLAG}."
             )
     return columns
+
+
+def label_columns_by_name(table: Table, name: str | None, text_columns: Sequence[str]) -> list[str]:
+    """For a sheet that may have no labels yet. There a column of a few recurring words is as likely to be a country."""
+    if name:
+        return [name] if any(shard.find(name) is not None for shard in table.shards) else split_names(name)
+    columns = (column for shard in table.shards for column in shard.own_columns)
+    if table.has_suggestions or any(is_named(word, LABEL_NAMES) for column in columns for word in name_words(column)):
+        return find_label_columns(table, None, text_columns)
+    return ["label"]
 
 
 def has_label_column(table: Table, name: str | None) -> bool:
@@ -96,7 +110,7 @@ def _existing_columns(table: Table, names: Sequence[str], flag: str) -> list[str
 
 
 def _likely_labels(shard: Shard, text_columns: Sequence[str]) -> list[str]:
-    columns = [column for column in shard.columns if column not in text_columns]
+    columns = [column for column in shard.own_columns if column not in text_columns]
     if columns[-2:] == ["prediction", "score"] and any(_may_be_labels(shard, column) for column in columns[:-2]):
         columns = columns[:-2]  # `predict` added these to a table that had its true labels
     if exact := [column for column in columns if name_key(column) in ("label", "labels")]:
@@ -129,7 +143,7 @@ def _may_be_labels(shard: Shard, column: str) -> bool:
 def _likely_texts(shard: Shard, count: int | None, label_column: str | None) -> list[str]:
     columns = [
         column
-        for column in shard.columns
+        for column in shard.own_columns
         if not (is_identifier(column) or is_named(column, LABEL_NAMES) or name_key(column) == name_key(label_column))
     ]
     texts = {column: _distinct_texts(shard, column) for column in columns}

@@ -52,22 +52,30 @@ class Examples(Texts):
     class_names: list[str] | None = None  # in the order of their ids, where the data declares its classes
 
 
+class NoLabelledRows(InputError):
+    pass
+
+
 def read_examples(
-    source: Source, text_columns: Sequence[str] | None = None, label_column: str | None = None
+    source: Source, text_columns: Sequence[str] | None = None, label_column: str | None = None, unlabelled: bool = False
 ) -> Examples:
+    """The rows that have labels; or with `unlabelled`, those whose label is empty."""
     layout = find_class_layout(source, label_column)
     # The cache knows files by their content alone, so labels that come from their paths must join its key.
     from_paths = [layout.file_is_one_text, *layout.labels.values()] if layout else None
-    options = ["examples", list(text_columns or ()), label_column, from_paths]
-    found = cached_rows(source, options, lambda: ExampleReader(source, text_columns, label_column))
+    options = ["examples", list(text_columns or ()), label_column, from_paths, unlabelled]
+    found = cached_rows(source, options, lambda: ExampleReader(source, text_columns, label_column, unlabelled))
     return Examples(**found, file_names=[str(origin) for origin in source.origins()])
 
 
 class ExampleReader(Reader):
     """Streams the rows that have both a text and a label, once."""
 
-    def __init__(self, source: Source, text_columns: Sequence[str] | None, label_column: str | None) -> None:
+    def __init__(
+        self, source: Source, text_columns: Sequence[str] | None, label_column: str | None, unlabelled: bool = False
+    ) -> None:
         super().__init__(source)
+        self.unlabelled = unlabelled
         self.layout = find_class_layout(source, label_column)
         self.table = open_labelled_table(source, text_columns or (), label_column, self.layout)
         if self.layout:  # its columns are known, and its first file may be empty
@@ -95,15 +103,15 @@ class ExampleReader(Reader):
                 yield shard.name, example
             self.learnt["file_ends"].append(count)
         # A ClassLabel column of nothing but -1 is no mistake: its labels are withheld, and the caller may skip it.
-        if not count and not (self.class_names and self.skipped["rows with no label"]):
-            raise InputError(
+        if not count and not self.unlabelled and not (self.class_names and self.skipped["rows with no label"]):
+            raise NoLabelledRows(
                 f"{self.source}: no row has both a text in {self.text_columns} and a label in {self.label_column!r}. "
                 f"Fill them in, or choose other columns with {TEXT_FLAG} and {LABEL_FLAG}."
             )
 
     def _examples(self, shard: Shard) -> Iterator[tuple[Any, ...]]:
         text_positions = [shard.position(column, TEXT_FLAG) for column in self.text_columns]
-        label_positions = [shard.position(column, LABEL_FLAG) for column in self.label_columns]
+        label_positions = [shard.position(column, LABEL_FLAG) for column in self._label_columns_of(shard)]
         seen_labels: set[str] = set()
         possible_totals = None  # the number of the latest row, if that may be a row of totals
         for number, cells in shard.accepted_rows(self.skipped, label_positions):
@@ -112,7 +120,7 @@ class ExampleReader(Reader):
                 self.skipped["rows with no text"] += 1
                 continue
             may_be_totals = len(texts[0]) <= _LONGEST_WORD_FOR_TOTALS and not self.layout and reads_as_totals(cells)
-            label_cell = cells[label_positions[0]]
+            label_cell = cells[label_positions[0]] if label_positions else None
             if len(label_positions) > 1:
                 flags = [cells[position] for position in label_positions]
                 label_cell = flagged_labels(self.label_columns, flags, f"{shard.name}, row {number}")
@@ -120,6 +128,10 @@ class ExampleReader(Reader):
             labels = label_spellings([label_cell] if listed is None else listed)
             if not labels and listed is None:  # an empty list says that none of the labels applies
                 self.skipped["rows with no label"] += 1
+                if self.unlabelled and not may_be_totals:
+                    yield *texts, labels, number
+                continue
+            if self.unlabelled:
                 continue
             may_be_totals = may_be_totals and len(seen_labels) > 1 and _is_new_number(labels, seen_labels)
             if may_be_totals and not any(NUMBER.fullmatch(label.strip()) for label in seen_labels):
@@ -135,11 +147,16 @@ class ExampleReader(Reader):
                 "Delete it, or move it up if it is data."
             )
 
+    def _label_columns_of(self, shard: Shard) -> list[str]:
+        is_bare_sheet = self.table.has_suggestions and shard.find(self.label_columns[0]) is None
+        return [] if is_bare_sheet else self.label_columns
+
     def _declared_classes(self) -> list[str] | None:
         """The columns of flags, or the names of a ClassLabel on which all the files agree."""
         if len(self.label_columns) > 1:
             return self.label_columns
-        columns = ((shard, shard.columns[shard.position(self.label_column, LABEL_FLAG)]) for shard in self.table.shards)
+        shards = filter(self._label_columns_of, self.table.shards)
+        columns = ((shard, shard.columns[shard.position(self.label_column, LABEL_FLAG)]) for shard in shards)
         first, *others = (shard.class_names.get(column) for shard, column in columns)
         return label_spellings(first) if first and all(names == first for names in others) else None
 

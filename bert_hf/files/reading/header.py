@@ -11,7 +11,7 @@ from typing import Any
 from bert_hf.errors import InputError
 from bert_hf.files.reading.cells import NUMBER, cell_text, unguarded
 from bert_hf.files.reading.names import distinct_names, is_usual_name, name_key, name_words
-from bert_hf.files.reading.shard import EmptyRow, RepeatedHeader, Row, Shard
+from bert_hf.files.reading.shard import SUGGESTED_LABEL, EmptyRow, RepeatedHeader, Row, Shard
 
 MAX_TITLE_ROWS = 10
 _ROWS_SEARCHED_FOR_REPEATS = 100_000
@@ -53,7 +53,7 @@ def headed_shard(
         most_fields = max(width, mode(len(cells) for _, cells in islice(rows(), 100)))
 
     # Only in our own output is an apostrophe before a formula known to be a guard, and no part of the text.
-    is_guarded = not is_sheet and "prediction" in header
+    is_guarded = not is_sheet and not {"prediction", "likelier_label", SUGGESTED_LABEL}.isdisjoint(header)
     if is_guarded:
         header = list(map(unguarded, header))
     # `predict` answers a repeated header like any row, so in its output the last two cells differ.

@@ -13,6 +13,7 @@ from bert_hf.files.reading.names import name_key
 Row = tuple[int, Sequence[Any]]  # the number by which the user finds the row, and its cells
 
 TEXT_FLAG, LABEL_FLAG = "--text_column_names", "--label_column_name"
+SHEET_ROW, SUGGESTED_LABEL, PICKED = "sheet_row", "suggested_label", "picked"  # columns that `suggest` adds
 BATCH_ROWS = 1000
 BATCH_CHARACTERS = 4_000_000
 
@@ -31,6 +32,13 @@ class Shard:
     columns: list[str]
     rows: Callable[[], Iterator[Row]]  # every row that gets a prediction; starts from the top at each call
     class_names: dict[str, list[str]] = field(default_factory=dict)  # of each ClassLabel column, in the order of ids
+
+    @property
+    def own_columns(self) -> list[str]:
+        """Without those that `suggest` has added, so that a guess is never taken for a label."""
+        score = "new_score" if "new_score" in self.columns else "score"
+        added = (SHEET_ROW, SUGGESTED_LABEL, score, PICKED) if SUGGESTED_LABEL in self.columns else ()
+        return [column for column in self.columns if column not in added]
 
     def data_rows(self, skipped: Counter[str]) -> Iterator[Row]:
         """The rows to learn from. The others are counted in `skipped`."""

@@ -34,7 +34,7 @@ from bert_hf.files.reading.files import (
 from bert_hf.files.reading.header import MAX_TITLE_ROWS, headed_shard
 from bert_hf.files.reading.names import is_usual_name, name_key
 from bert_hf.files.reading.records import json_shard
-from bert_hf.files.reading.shard import Row, Shard, column_batches
+from bert_hf.files.reading.shard import SUGGESTED_LABEL, Row, Shard, column_batches
 from bert_hf.files.reading.source import Source
 from bert_hf.files.reading.typed_tables import loaded_shard, parquet_shard
 
@@ -48,6 +48,7 @@ class Table:
 
     def __init__(self, shards: list[Shard]) -> None:
         self.shards = shards
+        self.has_suggestions = any(SUGGESTED_LABEL in shard.columns for shard in shards)
         self.columns = list(shards[0].columns)
         for shard in shards[1:]:
             known = set(map(name_key, self.columns))

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cache
 
 import numpy as np
+from datasets import Dataset, concatenate_datasets
 from transformers import PreTrainedTokenizerBase
 
 from bert_hf.arguments import ClassifyArguments
@@ -13,12 +14,14 @@ from bert_hf.data.coverage import Coverage, sample_lengths, sample_of_texts
 from bert_hf.data.rows import TokenizedRows
 from bert_hf.data.splits import (
     hold_out_stratified,
+    random_sample,
     subset,
     subset_with_every_class,
     text_ids,
     with_classes_on_both_sides,
 )
 from bert_hf.errors import InputError, closing_logger, describe
+from bert_hf.files.cache import digest
 from bert_hf.files.reading import Examples, read_examples, read_texts
 from bert_hf.model import BertHFConfig
 from bert_hf.runs.run import NOTHING_HELD_OUT, Run
@@ -34,6 +37,7 @@ from bert_hf.tasks.fine_tuning import chooses_an_epoch, fingerprints, sources, s
 logger = logging.getLogger(__name__)
 
 _ABSURD = 50  # times as far from the median as all but a twentieth of the targets
+_NO_LABEL, _FEWEST_UNLABELLED = "rows with no label", 10
 _RARE = 10  # a class that is over this many times rarer than the commonest would never be predicted, and is weighted up
 
 
@@ -53,11 +57,14 @@ class LabelledData:
             examples = read_examples(source, *columns)
             columns = examples.text_columns, examples.label_column
         self.files = {"train": examples} | {name: read_examples(other, *columns) for name, other in held_out}
-        self.fingerprints, self._unlabelled = fingerprints(self.files), None
+        self.fingerprints, self._unlabelled, self._sheet = fingerprints(self.files), None, None
         if arguments.unlabelled_file:
-            source = replace(arguments.source(arguments.unlabelled_file), column_names=None)
-            self._unlabelled = read_texts(source, columns[0] or ["text"])
+            others = replace(arguments.source(arguments.unlabelled_file), column_names=None)
+            self._unlabelled = read_texts(others, columns[0] or ["text"])
             self.fingerprints["unlabelled_data"] = self._unlabelled.fingerprint
+        if examples.skipped.get(_NO_LABEL):
+            self._sheet = read_examples(source, *columns, unlabelled=True)
+            self.fingerprints["rows_with_no_label"] = self._sheet.fingerprint
 
     def split(self, run: Run, labels: Labels, known: int = 0) -> None:
         """The first `known` labels are those of a head that is kept."""
@@ -101,6 +108,7 @@ class LabelledData:
             self._name_absurd_targets()
         self._favours_rare_classes = bool(self.weights) and not arguments.class_weights
         self._choose_evidence(run)
+        self._take_rows_with_no_label(run)
 
     def _choose_evidence(self, run: Run) -> None:
         """What has a say beside the encoder: `uses_words`, and the `class_texts` of the classes that have any."""
@@ -126,6 +134,22 @@ class LabelledData:
                 )
         self.report |= {"from_names_alone": True} if self.has_only_names else {}
 
+    def _take_rows_with_no_label(self, run: Run) -> None:
+        """They are unlabelled text. A few stray ones are not worth a round of self-training."""
+        labelled, self.drawn_at_random = np.unique(_text_ids(self.training.examples)), None
+        if self._sheet and len(others := np.setdiff1d(_text_ids(self._sheet), labelled)):
+            ids = np.append(labelled, others)
+            drawn = ids[random_sample(ids, np.arange(len(ids)) < len(labelled))[0]]
+            if _FEWEST_UNLABELLED <= len(drawn) < len(labelled) / 2:  # so `suggest` has chosen the others
+                self.drawn_at_random = np.flatnonzero(np.isin(_text_ids(self.training.examples), drawn))
+            is_worth_it = len(others) >= max(_FEWEST_UNLABELLED, len(labelled) / 5) and not self.replays
+            if run.choices.keep("learns_from_rows_with_no_label", is_worth_it or bool(self._unlabelled)):
+                self.report["rows_with_no_label"] = self.report.pop(f"skipped {_NO_LABEL}")
+                self._unlabelled = _joined(self._unlabelled, self._sheet) if self._unlabelled else self._sheet
+        if run.arguments.max_unlabelled_samples and not self._unlabelled and not self._sheet:
+            raise InputError("--max_unlabelled_samples needs --unlabelled_file, or rows with an empty label.")
+        self._unlabelled = None if run.arguments.max_unlabelled_samples == 0 else self._unlabelled
+
     def tokenize(self, run: Run, tokenizer: PreTrainedTokenizerBase, config: BertHFConfig) -> dict[str, TokenizedRows]:
         """The rows of each split. This adds the split `unlabelled`, whose size depends on its tokens."""
         if self._unlabelled:
@@ -147,13 +171,15 @@ class LabelledData:
             most = int(min(defaults.SELF_TRAINING_ROWS, defaults.SELF_TRAINING_TOKENS / lengths.mean()))
         chosen = run.choices.keep_rows("unlabelled_rows", len(ids), lambda: subset(rows, most, run.data_seed))
         self.splits["unlabelled"] = Split(texts, np.zeros(len(ids)), chosen)
-        self.report |= {f"skipped unlabelled {reason}": count for reason, count in texts.skipped.items()}
+        self.report |= {
+            f"skipped unlabelled {reason}": count for reason, count in texts.skipped.items() if texts is not self._sheet
+        }
         self.report |= {"unlabelled_samples": len(chosen), "unlabelled_copies": len(ids) - len(rows)}
         self.report |= {"unlabelled_left_out": len(rows) - len(chosen)}
 
     def are_too_few_to_tune(self) -> bool:
         """Tuning would also lose a class that is known by its name alone."""
-        return self.lacks_rows or defaults.are_too_few_to_tune(len(self.training.rows), len(self.labels.names))
+        return self.lacks_rows or len(self.training.rows) <= defaults.MOST_ROWS_LEFT_FROZEN
 
     def announce(self, config: BertHFConfig) -> None:
         for merge in self.labels.merges:
@@ -161,6 +187,9 @@ class LabelledData:
         reading = {"max_seq_length": config.max_seq_length, "truncation": config.truncation}
         reading |= {"max_windows": config.max_windows} if config.window else {}
         logger.info("Data  %s", describe(self.report | reading))
+        if "unlabelled" in self.splits and (count := self.report.get("rows_with_no_label")):
+            message = "%s rows have no label, and serve as unlabelled text. It is quicker with %s."
+            logger.info(message, f"{count:,}", "--max_unlabelled_samples 0")
         if self._favours_rare_classes:
             rare = {name: weight for name, weight in zip(self.labels.names, self.weights, strict=True) if weight > 1}
             logger.info(
@@ -219,3 +248,10 @@ def _asks_to_validate(run: Run, files: Collection[str]) -> bool:
 
 def _text_ids(examples: Examples) -> np.ndarray:
     return text_ids(examples.dataset, examples.fingerprint)
+
+
+def _joined(first: Examples, second: Examples) -> Examples:
+    """Their texts alone."""
+    fingerprint = digest(first.fingerprint, second.fingerprint)
+    table = concatenate_datasets([first.dataset, second.dataset.select_columns(first.dataset.column_names)]).data
+    return replace(first, dataset=Dataset(table, fingerprint=fingerprint), fingerprint=fingerprint)

@@ -18,7 +18,7 @@ from bert_hf.tasks.fine_tuning import chooses_an_epoch, fine_tuning_rate, tuning
 LONGEST_DOCUMENT = 2048  # tokens of one text that windows read
 SELF_TRAINING_ROWS, SELF_TRAINING_TOKENS = 20_000, 2_000_000  # of unlabelled text; more adds time, and little else
 _FROZEN_ENCODER_RATE = 2e-3
-_FEWEST_TUNED, _FEWEST_TUNED_A_CLASS = 1, 1
+MOST_ROWS_LEFT_FROZEN = 200  # with so few, tuning lost more often than it gained, and no row can be spared to find out
 
 
 def settings(
@@ -50,10 +50,6 @@ def may_stay_frozen(run: Run, fits_head: bool) -> bool:
     asks = run.training.keys() & {"max_steps", "num_train_epochs", "learning_rate"} or chooses_an_epoch(run)
     is_open = fits_head and not (asks or run.callbacks) and run.arguments.freeze_encoder is None
     return run.choices.keep("may_stay_frozen", is_open)
-
-
-def are_too_few_to_tune(rows: int, classes: int) -> bool:
-    return rows < _FEWEST_TUNED_A_CLASS * classes or rows < _FEWEST_TUNED
 
 
 def minutes_by_step(arguments: ClassifyArguments, epochs: float, rounds: Sequence[str]) -> dict[str, float | None]:

@@ -19,13 +19,13 @@ _MOST_CLASSES_FOR_E5 = 10
 _WEIGHTS = "model.safetensors"
 
 
-def default_encoders(texts: list[str], classes: int, compares: bool = True) -> list[str]:
+def default_encoders(texts: list[str], classes: int | None, compares: bool = True) -> list[str]:
     """Those within reach that suit a sample of the `texts`. The first is taken where the labels cannot tell.
 
     Of the two English encoders, e5 is the better at a few broad classes, such as moods, and MiniLM at many fine ones.
     The multilingual one leads if it spells the texts in fewer tokens than they do, and is otherwise not downloaded.
     """
-    names = [E5, MINILM] if classes <= _MOST_CLASSES_FOR_E5 else [MINILM, E5]
+    names = [E5, MINILM] if classes and classes <= _MOST_CLASSES_FOR_E5 else [MINILM, E5]
     english = min(_cost(name, texts) for name in names)
     if _cost(MULTILINGUAL, texts) < english or english == float("inf"):
         names.insert(0, MULTILINGUAL)

@@ -17,6 +17,7 @@ from bert_hf.training.objectives import LabelLoss
 # The inverse strength of the penalty, on features whose total variance is 1.
 _C_OF_CLASSES, _C_OF_VALUES = 30.0, 1.0
 _LAST_LAYERS_WEIGHT = 2.5  # against each earlier one. A sentence encoder was trained for its last layer alone
+_LIKENESS_UNIT = 10.0  # brings a cosine to about the size of a logit
 _ITERATIONS, _ITERATIONS_OF_A_FOLD = 100, 30
 
 
@@ -57,6 +58,46 @@ class Scaling:
         """For unscaled features."""
         weight = head.weight * self.factors
         return Head(weight, head.bias - weight @ self.mean)
+
+
+def usual_weights(classes: int, has_words: bool, has_names: bool) -> np.ndarray:
+    """Of the encoder, the words and the names, where no rows can tell.
+
+    With many classes, the names give little that they have not given as training rows.
+    """
+    return np.array([0.8, 0.2 * has_words, min(0.7, 8 / classes) * has_names], np.float32)
+
+
+def fit_head_and_likeness(
+    model: BertHFForSequenceClassification,
+    features: np.ndarray,
+    labels: np.ndarray,
+    folds: np.ndarray,
+    objective: LabelLoss,
+    class_texts: list[str],
+    of_names: np.ndarray,
+    offsets: np.ndarray | None = None,
+    scaled_by: np.ndarray | None = None,
+) -> tuple[Head, Head, np.ndarray]:
+    """The head that `fit_head` finds, and one that says how much a text resembles each class's name.
+
+    Both read unscaled features. The last result has their logits out of fold, [rows, labels, 2].
+
+    Args:
+        of_names: The features of those `class_texts` that are not empty. Each is one more training row of its class.
+        scaled_by: Features whose centre and spread are those of all texts, if the labelled ones' may not be.
+    """
+    scaling, classes = Scaling(features if scaled_by is None else scaled_by, model.depth), model.config.num_labels
+    names, named = np.zeros((classes, features.shape[1]), np.float32), np.flatnonzero(list(map(bool, class_texts)))
+    inputs, offsets = scaling(features), np.zeros((len(labels), classes), np.float32) if offsets is None else offsets
+    if len(named):
+        names[named] = scaling.of_names(of_names)
+        inputs, offsets = np.concatenate([inputs, names[named]]), np.pad(offsets, ((0, len(named)), (0, 0)))
+        labels = np.concatenate([labels, named if labels.ndim == 1 else np.eye(classes, dtype=np.float32)[named]])
+    all_folds = np.pad(folds, (0, len(labels) - len(folds)), constant_values=-1)
+    head, logits = fit_head(model, inputs, labels, all_folds, objective, offsets)
+    likeness = scaling.undone(Head(_LIKENESS_UNIT * names, np.zeros(classes, np.float32)))
+    return scaling.undone(head), likeness, np.stack([logits, likeness(features[: len(folds)][folds >= 0])], -1)
 
 
 def fit_head(

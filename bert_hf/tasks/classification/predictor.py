@@ -10,18 +10,19 @@ from transformers import PreTrainedTokenizerBase
 
 from bert_hf.arguments import EvaluateArguments
 from bert_hf.convert.configs import complete_config, has_stock_class
-from bert_hf.convert.padded import OnnxModel
+from bert_hf.convert.padded import OnnxModel, PaddedModel
 from bert_hf.data.coverage import Coverage, sample_of_texts
 from bert_hf.data.rows import TokenizedRows
 from bert_hf.devices import keeping_freed_memory
+from bert_hf.errors import InputError
 from bert_hf.files.reading import Source, find_text_columns, has_label_column, open_table, read_examples
 from bert_hf.inference.predictor import AnswerOptions, Columns, Predictor, report_folder
 from bert_hf.inference.scores import prefixed
 from bert_hf.model import BertHFForSequenceClassification
-from bert_hf.tasks.classification.decisions import answers, problem_type_of
+from bert_hf.tasks.classification.decisions import answers, probabilities, problem_type_of
 from bert_hf.tasks.classification.labels import REGRESSION, LabelColumn, Labels, are_withheld, withheld_labels_error
 from bert_hf.tasks.classification.rows import ClassifierTokenizer, Split
-from bert_hf.training.evaluation import predict_logits
+from bert_hf.training.evaluation import predict_features, predict_logits
 
 logger = logging.getLogger(__name__)
 REPORT_FILES = ["mistakes.csv", "per_class.csv", "confused_pairs.csv", "coverage.csv", "confusion_matrix.png"]
@@ -38,10 +39,21 @@ class Classifier(Predictor):
         self.may_read_pairs = config.text_columns is None
         self.to_rows = ClassifierTokenizer(tokenizer, config)
 
+    def with_vectors(self, kind: str) -> Predictor:
+        if kind == "features" and isinstance(self.model, PaddedModel):
+            raise InputError("This model gives answers alone. For features, load the model that it came from.")
+        if kind == "probabilities" and self.model.config.problem_type == REGRESSION:
+            raise InputError("A regression has no probabilities. Use `predict`.")
+        return self
+
     def tokenize(self, columns: Sequence[list[str]]) -> TokenizedRows:
         return self.to_rows.texts(columns)
 
     def answer(self, tokenized: TokenizedRows, options: AnswerOptions) -> Columns:
+        if options.vectors == "features":
+            return {"prediction": list(predict_features(self.runner, tokenized, self.tokenizer))}
+        if options.vectors:
+            return {"prediction": list(probabilities(self._logits(tokenized), self.model.config.problem_type))}
         if self.model.config.problem_type == REGRESSION:
             options.refuse_any("a regression")
         return answers(self._logits(tokenized), self.model.config, options.top_k, options.threshold)

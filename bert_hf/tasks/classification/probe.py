@@ -18,7 +18,7 @@ from bert_hf.runs.run import Run
 from bert_hf.tasks.classification import metrics
 from bert_hf.tasks.classification.calibration import Calibration, Calibrator
 from bert_hf.tasks.classification.data import LabelledData
-from bert_hf.tasks.classification.heads import Head, Scaling, fit_head
+from bert_hf.tasks.classification.heads import Head, fit_head_and_likeness, usual_weights
 from bert_hf.tasks.classification.labels import MULTI_LABEL, REGRESSION
 from bert_hf.tasks.classification.mixing import Mix, mix
 from bert_hf.tasks.classification.replay import replayed_rows
@@ -33,8 +33,7 @@ from bert_hf.training.objectives import LabelLoss
 
 logger = logging.getLogger(__name__)
 
-# They bring an SVM's margins, and the cosines between texts and names, to about the size of logits.
-WORD_UNIT, _NAME_UNIT = 4.0, 10.0
+WORD_UNIT = 4.0  # brings an SVM's margin to about the size of a logit
 _COMPARED_ROWS = 200  # on which a tuned model's logits are compared with the probe's
 
 
@@ -132,12 +131,7 @@ def fit_probe(run: Run, data: LabelledData, candidates: list[Candidate], objecti
     if data.replays:  # rows of a few classes cannot weigh anything for the others
         mixed = Mix(0, np.array([1, 0, 0], np.float32), parts[0][..., 0], [parts[0][..., 0]])
     else:
-        # With many classes, the names give little that they have not given as training rows.
-        prior = np.array([0.8, 0.2, min(0.7, 8 / model.config.num_labels)]) * [
-            1,
-            data.uses_words,
-            any(data.class_texts),
-        ]
+        prior = usual_weights(model.config.num_labels, data.uses_words, any(data.class_texts))
         mixed = mix(parts, labels[folds >= 0], folds[folds >= 0], prior, objective, model)
     best, (of_the_encoder, _, of_the_names) = found[mixed.chosen], mixed.weights
     encoder, names = best.heads
@@ -175,25 +169,16 @@ def _evidence(
     kept = Head(*(values * candidate.keeps_head for values in astuple(Head.of(model))))
     offsets = kept(inputs)
     offsets[: len(rows)] += Words.of(model).logits(rows, config)
-    scaling = Scaling(inputs, model.depth)
-    inputs = scaling(inputs)
-
-    # Each name is one more training row of its class. A text's likeness to the names is evidence of its own as well.
-    names, named = np.zeros_like(kept.weight), np.flatnonzero(list(map(bool, data.class_texts)))
-    if len(named):
+    of_names = features[:0]
+    if any(data.class_texts):
         texts = ClassifierTokenizer(tokenizer, config).texts([list(filter(None, data.class_texts))])
-        names[named] = scaling.of_names(predict_features(runner, texts, tokenizer))
-        as_labels = named if labels.ndim == 1 else np.eye(config.num_labels, dtype=np.float32)[named]
-        inputs, labels = np.concatenate([inputs, names[named]]), np.concatenate([labels, as_labels])
-        offsets = np.pad(offsets, ((0, len(named)), (0, 0)))
-    likeness = scaling.undone(Head(_NAME_UNIT * names, np.zeros_like(kept.bias)))
-
-    all_folds = np.pad(folds, (0, len(labels) - len(folds)), constant_values=-1)
-    head, of_the_encoder = fit_head(model, inputs, labels, all_folds, objective, offsets)
-    head, of_the_words = scaling.undone(head), np.zeros_like(of_the_encoder)
-    if data.uses_words:
-        of_the_words = WORD_UNIT * out_of_fold(
-            folds, config.num_labels, WordCounts(rows, config, data.weights).of_a_fold
-        )
-    parts = np.stack([of_the_encoder, of_the_words, likeness(features[folds >= 0])], -1)
-    return _Evidence(features, (Head(kept.weight + head.weight, kept.bias + head.bias), likeness), parts, replayed)
+        of_names = predict_features(runner, texts, tokenizer)
+    head, likeness, parts = fit_head_and_likeness(
+        model, inputs, labels, folds, objective, data.class_texts, of_names, offsets
+    )
+    of_the_words = np.zeros_like(parts[..., 0])
+    if data.uses_words and not data.replays:
+        counts = WordCounts(rows, config, data.weights)
+        of_the_words = WORD_UNIT * out_of_fold(folds, config.num_labels, counts.of_a_fold)
+    heads = Head(kept.weight + head.weight, kept.bias + head.bias), likeness
+    return _Evidence(features, heads, np.insert(parts, 1, of_the_words, axis=2), replayed)

@@ -70,7 +70,7 @@ class Scored:
         if folder and self.config.problem_type == SINGLE_LABEL:
             write_table(folder / "coverage.csv", [coverage_table(self.scores, decisions == self.labels)])
         if folder:
-            write_table(folder / "mistakes.csv", [self._rows(self._mistakes(decisions)[:_MOST_MISTAKES])])
+            write_table(folder / "mistakes.csv", [self.rows(self._mistakes(decisions)[:_MOST_MISTAKES])])
 
     def _explain_classes(self, decisions: np.ndarray, folder: Path | None) -> None:
         names = self.config.label_names
@@ -100,12 +100,16 @@ class Scored:
         rows = np.flatnonzero(wrong.any(1))
         return rows[np.argsort(-sureness[rows], kind="stable")]
 
-    def _rows(self, indices: np.ndarray) -> dict[str, list[Any]]:
-        table = self.split.examples.dataset.with_format("arrow")[self.split.rows[indices].tolist()]
+    def rows(self, indices: np.ndarray) -> dict[str, list[Any]]:
+        """As a report lists them. Where the data has several files, each row's is named."""
+        examples, rows = self.split.examples, self.split.rows[indices]
+        table = examples.dataset.with_format("arrow")[rows.tolist()]
+        files = [Path(examples.file_names[at]).name for at in np.searchsorted(examples.file_ends, rows, "right")]
         return {
+            **({"file": files} if len(examples.file_names) > 1 else {}),
             "row": table["row"].to_pylist(),
             "label": spelled(self.labels[indices], self.config),
-            **answers(self.logits[indices], self.config),
+            **answers(self.logits[indices], self.config, threshold=self.threshold if self.labels.ndim == 2 else None),
             **dict(zip(("text", "text_pair"), text_columns(table), strict=False)),
         }
 

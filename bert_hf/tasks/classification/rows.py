@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 from transformers import PreTrainedTokenizerBase
 
+from bert_hf.convert.sentence_encoders import add_prefix
 from bert_hf.data.coverage import encode_ends, text_columns
 from bert_hf.data.ragged import RaggedColumn, flatten, to_arrow
 from bert_hf.data.rows import TokenizedRows
@@ -15,6 +16,7 @@ from bert_hf.files.cache import cached_map, digest
 from bert_hf.files.reading import Examples
 from bert_hf.model import BertHFConfig
 from bert_hf.model.word_path import MOST_TOKENS
+from bert_hf.tasks.configs import tokenizer_to_save
 
 
 @dataclass
@@ -27,6 +29,17 @@ class Split:
     @property
     def labels(self) -> np.ndarray:
         return self.targets[self.rows]
+
+
+def tokenizer_for_classifier(
+    config: BertHFConfig, tokenizer: PreTrainedTokenizerBase, prefix: str
+) -> PreTrainedTokenizerBase:
+    """A classifier shortens its input itself, and reads a literal "[SEP]" as text, as it did in training."""
+    cut = {"model_max_length": config.max_seq_length} if config.stock_head else {}  # by `truncation=True`, to the same
+    tokenizer = tokenizer_to_save(config, tokenizer, trim=True, split_special_tokens=True, **cut)
+    if prefix:
+        add_prefix(tokenizer, prefix)
+    return tokenizer
 
 
 class ClassifierTokenizer:

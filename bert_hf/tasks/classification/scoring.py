@@ -7,7 +7,7 @@ from transformers import EvalPrediction
 
 from bert_hf.data.rows import TokenizedRows
 from bert_hf.hub.card import Summary
-from bert_hf.inference.scores import Scores, prefixed, score_table, scored_split, without_intervals
+from bert_hf.inference.scores import Scores, prefixed, score_table, scored_split, shown, without_intervals
 from bert_hf.runs.run import Run
 from bert_hf.tasks.classification import metrics
 from bert_hf.tasks.classification.baseline import WordCountModel
@@ -51,6 +51,11 @@ def all_scores(
         scores |= prefixed(name, answers.metrics(data.training.labels if name in held_out else None))
     if not held_out:
         return scores
+    if data.drawn_at_random is not None and (unseen := scored.get("probe") or scored.get("eval")):
+        is_random = np.isin(unseen.split.rows, data.drawn_at_random)
+        if is_random.any() and unseen.split.examples is data.training.examples:
+            found = metrics.score(unseen.logits[is_random], unseen.labels[is_random], problem_type, unseen.threshold)
+            scores |= prefixed("random", metrics.main_ones(found) | {"samples": int(is_random.sum())})
     if "eval" in scored:
         scores["eval_model"] = "probe" if data.has_few_labels else "saved model"
 
@@ -104,10 +109,17 @@ def summarize(results: Scores) -> Summary:
     rivals = {"teacher": "its teacher", best: _BASELINES[best], "baseline": "one answer for all"}
     lines = score_table(results, heading, {split: model} | prefixed(split, rivals), _SHOWN)
     lines += lines_on_seen_rows(results)
+    if split == "eval" and (count := results.get("random_samples")):
+        metric = next(name for name in ("rmse", "micro_f1", "accuracy") if f"random_{name}" in results)
+        lines.append("Most of these rows were chosen for being hard, so the model will do better on the others.")
+        score = f"{_SHOWN[metric]} is {shown(results, f'random_{metric}')}"
+        lines.append(f"On the {count:,} that were picked at random, the frozen encoder's {score}.")
     if absent := results.get(f"{split}_classes_absent"):
         lines.append(f"{absent} of the model's classes have no row here. They were not scored, and count as 0 in F1.")
     if results.get("stayed_frozen"):
-        why = "did worse on the held-out rows" if "train_steps" in results else "needs more rows of each class"
+        why = (
+            "did worse on the held-out rows" if "train_steps" in results else "needs more rows, and some of each class"
+        )
         lines.append(f"The saved model's encoder is frozen, since tuning {why}.")
     elif is_of_the_probe:
         lines.append("The saved model was then tuned on all labelled rows, so only a --test_file can score it.")

@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase, set_seed
 from bert_hf.arguments import ClassifyArguments
 from bert_hf.convert.configs import OF_TEXTS, has_stock_class, head_of
 from bert_hf.convert.loading import HEAD_FIELDS, load_config, load_model, load_tokenizer
-from bert_hf.convert.sentence_encoders import add_prefix, text_prefix, trained_length
+from bert_hf.convert.sentence_encoders import text_prefix, trained_length
 from bert_hf.convert.stock import stock_head_fields
 from bert_hf.convert.vocabulary import change_vocabulary
 from bert_hf.data.coverage import sample_lengths, with_missing_characters
@@ -27,8 +27,8 @@ from bert_hf.tasks.classification.data import LabelledData
 from bert_hf.tasks.classification.decisions import problem_type_of
 from bert_hf.tasks.classification.encoders import default_encoders
 from bert_hf.tasks.classification.labels import REGRESSION, SINGLE_LABEL, Labels
-from bert_hf.tasks.classification.rows import ClassifierTokenizer
-from bert_hf.tasks.configs import checked_length, own_tokenizer, tokenizer_to_save, usual_length
+from bert_hf.tasks.classification.rows import ClassifierTokenizer, tokenizer_for_classifier
+from bert_hf.tasks.configs import checked_length, own_tokenizer, usual_length
 
 logger = logging.getLogger(__name__)
 
@@ -118,7 +118,7 @@ def _candidate(run: Run, data: LabelledData, name: str, saved: BertHFConfig | No
     elif head_of(base) == OF_TEXTS:
         logger.info("The head of %s was for other labels or another pooling, so a new one is trained.", name)
     if not saved:
-        tokenizer = _tokenizer_for_classifier(model.config, tokenizer, prefix)
+        tokenizer = tokenizer_for_classifier(model.config, tokenizer, prefix)
     training = ClassifierTokenizer(tokenizer, model.config, data.uses_words).split(data.training)
     return Candidate(name, model, tokenizer, training, has_new_head, keeps_head, reading)
 
@@ -135,17 +135,6 @@ def take_up(run: Run, candidate: Candidate) -> None:
     # A Hub encoder's table is much of each step, and tuning it moves only the words that training happens to show.
     if run.choices.keep("freezes_embeddings", not model.config.from_scratch):
         model.get_input_embeddings().requires_grad_(False)
-
-
-def _tokenizer_for_classifier(
-    config: BertHFConfig, tokenizer: PreTrainedTokenizerBase, prefix: str
-) -> PreTrainedTokenizerBase:
-    """A classifier shortens its input itself, and reads a literal "[SEP]" as text, as it did in training."""
-    cut = {"model_max_length": config.max_seq_length} if config.stock_head else {}  # by `truncation=True`, to the same
-    tokenizer = tokenizer_to_save(config, tokenizer, trim=True, split_special_tokens=True, **cut)
-    if prefix:
-        add_prefix(tokenizer, prefix)
-    return tokenizer
 
 
 def _has_like_targets(base: BertHFConfig, targets: np.ndarray) -> bool:
