@@ -19,6 +19,7 @@ from benchmarks import (
     data_path,
     inputs,
     intervals,
+    labelling,
     on_a_gpu,
     pretrained,
     quality,
@@ -44,6 +45,7 @@ _STAGED_PARTS = {
     "commands": commands.run,
     "tagging": tagging.run,
     "intervals": intervals.run,
+    "labelling": labelling.run,
     "defaults": on_a_gpu.run_defaults,
     "showcase": on_a_gpu.run_showcase,
 }

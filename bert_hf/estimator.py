@@ -64,7 +64,7 @@ class TextClassifier(ClassifierMixin, BaseEstimator):
         else:
             self.classes_, numbers, counts = np.unique(column_or_1d(y), return_inverse=True, return_counts=True)
             labels, self._shares = [_spelling(self.classes_[number]) for number in numbers], counts / len(numbers)
-        flags = {
+        flags: dict[str, Any] = {
             name: getattr(self, name) for name in ("model_name_or_path", "class_names", "freeze_encoder", "max_minutes")
         }
         flags |= {

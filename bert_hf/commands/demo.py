@@ -39,7 +39,7 @@ def demo(arguments: DemoArguments) -> list[dict[str, Any]] | None:
     logger.info("\n2. Fine-tuning a sentiment classifier on it, from model-written and model-labelled reviews.")
     classify(
         ClassifyArguments(
-            model_name_or_path=encoder,
+            model_name_or_path=[encoder],
             train_file=[str(_SAMPLE / "reviews.csv")],
             output_dir=classifier,
             overwrite=arguments.overwrite,

@@ -381,7 +381,8 @@ class BertHFForSequenceClassification(BertHFPreTrainedModel):
 
     def classify_packed(self, batch: Mapping[str, Tensor]) -> Tensor:
         """Logits, [samples, labels]."""
-        return self.classify_pooled(self.pool_packed(batch), self.words and self.words(*whole_texts(batch)))
+        of_words = self.words(*whole_texts(batch)) if self.words else None
+        return self.classify_pooled(self.pool_packed(batch), of_words)
 
     @can_return_tuple
     def forward(

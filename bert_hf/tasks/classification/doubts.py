@@ -30,10 +30,10 @@ _SHARE_OF_VALUES = 0.05
 def check_other_rows(run: Run, data: LabelledData, start: Candidate, probe: Probe) -> dict[str, np.ndarray]:
     """The probe's `logits` for `rows` of the training file that it was not fitted on. The encoder is still frozen."""
     config, rows = start.model.config, start.training
-    others = np.setdiff1d(np.arange(len(rows.input_ids)), probe.rows)
+    unprobed = np.setdiff1d(np.arange(len(rows.input_ids)), probe.rows)
     # Checking may cost a ninth of three epochs, and nothing of a time budget.
     most = 0 if run.arguments.max_minutes else min(len(rows), int(_MOST_TOKENS / rows.lengths.mean()))
-    others = replace(rows, numbers=subset(others, most, run.data_seed))
+    others = replace(rows, numbers=subset(unprobed, most, run.data_seed))
     if not len(others):
         return {"rows": others.numbers, "logits": probe.logits[:0]}
     outputs = probe.head(predict_features(run.runner(start.model, shared=False), others, start.tokenizer))

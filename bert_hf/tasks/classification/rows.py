@@ -62,7 +62,7 @@ class ClassifierTokenizer:
         return self._rows(table, split.rows, split.targets)
 
     def _table(self, columns: Sequence[list[str]]) -> pa.Table:
-        rows = [encoding.ids for encoding in encode_ends(self.backend, columns, self.longest)]
+        rows: list[list] = [encoding.ids for encoding in encode_ends(self.backend, columns, self.longest)]
         table = {"input_ids": to_arrow(*flatten(rows))}
         if len(columns) == 2:
             table["first_lengths"] = [ids.index(self.config.sep_token_id) + 1 for ids in rows]

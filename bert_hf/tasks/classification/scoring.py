@@ -118,7 +118,7 @@ def summarize(results: Scores) -> Summary:
         lines.append(f"{absent} of the model's classes have no row here. They were not scored, and count as 0 in F1.")
     if results.get("stayed_frozen"):
         why = (
-            "did worse on the held-out rows" if "train_steps" in results else "needs more rows, and some of each class"
+            "did worse on the held-out rows" if "train_steps" in results else "needs more labelled rows"
         )
         lines.append(f"The saved model's encoder is frozen, since tuning {why}.")
     elif is_of_the_probe:

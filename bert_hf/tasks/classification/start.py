@@ -52,7 +52,7 @@ def starting_classifiers(run: Run, data: LabelledData) -> list[Candidate]:
     """One for each encoder that is compared, or for the one that a resumed run has chosen. This also splits `data`."""
     arguments: ClassifyArguments = run.arguments
     names, chosen = arguments.named_models, run.choices.values.get("encoder")
-    saved = run.start.checkpoint and load_config(run.start.checkpoint)
+    saved = load_config(run.start.checkpoint) if run.start.checkpoint else None
 
     # A head is kept only from a model that has no rivals.
     base = load_config(names[0]) if len(names) == 1 else None

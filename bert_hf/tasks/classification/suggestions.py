@@ -18,7 +18,7 @@ from bert_hf.tasks.classification.mixing import mix
 from bert_hf.tasks.classification.sheet import Sheet
 from bert_hf.training.objectives import LabelLoss
 
-_UNSURE_TIMES_COUNT = 5  # the rows of a round are spread over so many times as many of the least sure
+_UNSURE_TIMES_COUNT = 10  # the rows of a round are spread over so many times as many of the least sure
 _MOST_CLUSTERED = 10_000
 
 
