@@ -95,7 +95,9 @@ def next_round(arguments: SuggestArguments, sheet: Sheet) -> Round:
     at_random = upcoming[: round(_RANDOM_SHARE * arguments.count)]
     among = np.setdiff1d(np.flatnonzero(~is_labelled), at_random)
     is_multi_label = sheet.labels.problem_type == MULTI_LABEL
-    chosen = choose(guesser, among, arguments.count - len(at_random), len(sheet.labelled) > 0, is_multi_label, arguments.seed)
+    chosen = choose(
+        guesser, among, arguments.count - len(at_random), len(sheet.labelled) > 0, is_multi_label, arguments.seed
+    )
     rows = np.sort(np.append(at_random, chosen))
 
     # 3. The guesses, and whether more labels are still worth their time.

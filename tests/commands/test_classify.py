@@ -95,7 +95,8 @@ def test_a_plain_pipeline_answers_as_predict_at_any_length(tmp_path, corpus, rec
     rows = [
         {"sentence1": sentence(n), **({"sentence2": sentence(-n)} if pairs else {}), "label": n % 2} for n in range(20)
     ]
-    classify_tiny(tmp_path / "encoder", write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "out")
+    # Calibrated on these labels, which are noise, every score would be too near 0.5 to show a difference.
+    classify_tiny(tmp_path / "encoder", write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "out", calibrate=False)
     classifier = transformers.pipeline("text-classification", str(tmp_path / "out"), device="cpu")
     assert classifier.model.config.max_seq_length == 32
 

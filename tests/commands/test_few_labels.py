@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 from scipy.special import expit, softmax
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import PredefinedSplit, cross_val_predict
@@ -13,8 +12,8 @@ from bert_hf.commands import classify as job
 from bert_hf.errors import InputError, RunStopped
 from bert_hf.tasks.classification.baseline import WordCountModel
 from bert_hf.tasks.classification.calibration import Calibration
+from bert_hf.tasks.classification.heads import Scaling, fit_head_and_likeness
 from bert_hf.tasks.classification.metrics import calibration_error
-from bert_hf.tasks.classification.probe import _layer_factors, probe_features
 from bert_hf.tasks.classification.reports import coverage_table
 from bert_hf.training.objectives import LabelLoss
 from tests.commands.test_classify import sentence
@@ -24,21 +23,20 @@ SINGLE, MULTI = "single_label_classification", "multi_label_classification"
 DEFAULTS = {"max_steps": None, "per_device_train_batch_size": None}
 
 
-@pytest.mark.parametrize("share", [1.0, 0.5])
-def test_the_fitted_head_is_a_logistic_regression_whatever_its_share(share):
+def test_the_fitted_head_is_a_logistic_regression():
     rng = np.random.default_rng(0)
     labels = np.arange(300) % 4
     features = (rng.normal(size=(300, 96)) + rng.normal(size=(4, 96))[labels] / 4 + 5).astype(np.float32)
     features[:, 7] = 2  # MiniLM has such features
     model = tiny_model(bert_hf.BertHFForSequenceClassification, num_labels=4, pooling="last4_mean", problem_type=SINGLE)
     folds = np.arange(300) % 5
-    found = probe_features(model, features, labels, folds, LabelLoss(), share)
-    scaled = (features - features.mean(0)) * _layer_factors(torch.from_numpy(features), 3).numpy()
+    head, _, parts = fit_head_and_likeness(model, features, labels, folds, LabelLoss(), [], features[:0])
+    scaled = Scaling(features, 3)(features)
     regression = LogisticRegression(alpha=1 / 30, tol=1e-6)
-    expected = softmax(share * regression.fit(scaled, labels).decision_function(scaled), axis=1)
-    np.testing.assert_allclose(softmax(features @ found["weight"].T + found["bias"], axis=1), expected, atol=0.01)
+    expected = softmax(regression.fit(scaled, labels).decision_function(scaled), axis=1)
+    np.testing.assert_allclose(softmax(head(features), axis=1), expected, atol=0.01)
     unseen = cross_val_predict(regression, scaled, labels, cv=PredefinedSplit(folds), method="predict_proba")
-    np.testing.assert_allclose(softmax(found["logits"], axis=1), unseen, atol=0.05)  # a fold takes fewer iterations
+    np.testing.assert_allclose(softmax(parts[..., 0], axis=1), unseen, atol=0.05)  # a fold takes fewer iterations
 
 
 @pytest.mark.parametrize("problem", [SINGLE, MULTI, "regression"])
@@ -47,7 +45,7 @@ def test_the_head_answers_before_any_step(tmp_path, encoder, problem):
     rows = [
         {"text": sentence(n, *[["music", "actor", "ending"][n % 3]] * 4), "label": label(n % 3)} for n in range(240)
     ]
-    options = {"learning_rate": 0.0, "max_steps": 1, "problem_type": problem}
+    options = {"learning_rate": 0.0, "max_steps": 1, "problem_type": problem, "word_path": False}
     fitted, random = (
         classify_tiny(
             encoder, write_rows(tmp_path / "rows.jsonl", rows), tmp_path / str(fits), fit_head=fits, **options
@@ -195,7 +193,7 @@ def test_the_multi_label_threshold_is_saved_and_used(tmp_path, encoder):
 )
 def test_the_baseline_reads_any_script(texts):
     model = WordCountModel(SINGLE, 3).fit([texts * 3], np.array([0, 1] * 3))
-    assert model.scores([texts]).argmax(1).tolist() == [0, 1]
+    assert [scores.argmax(1).tolist() for scores in model.scores([texts]).values()] == [[0, 1]] * 2
 
 
 def test_losing_to_the_baseline_is_said_last_and_in_the_card(tmp_path, encoder):
@@ -206,8 +204,24 @@ def test_losing_to_the_baseline_is_said_last_and_in_the_card(tmp_path, encoder):
 
     rows = [{"text": text(n), "label": n % 2} for n in range(600)]
     flags = ["--model_name_or_path", encoder, "--train_file", write_rows(tmp_path / "rows.jsonl", rows)]
-    output = finish(start("-m", "bert_hf", "classify", *flags, "--output_dir", tmp_path / "out", "--max_seq_length", 8))
-    *_, heading, ours, theirs, constant, _, _, remark = output.splitlines()
+    output = finish(
+        start(
+            "-m",
+            "bert_hf",
+            "classify",
+            *flags,
+            "--output_dir",
+            tmp_path / "out",
+            "--max_seq_length",
+            8,
+            "--word_path",
+            "false",
+        )
+    )
+    *_, remark = lines = output.splitlines()
+    heading, ours, theirs, constant = next(
+        lines[at : at + 4] for at, line in enumerate(lines) if line.startswith("On ")
+    )
     assert heading.split() == ["On", "60", "held-out", "rows", "accuracy", "macro", "F1"]
     assert (
         theirs.split()[-4:] == ["100.0%", "(94.0-100.0)"] * 2

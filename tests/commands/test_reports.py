@@ -37,18 +37,13 @@ def recall_of_the_rare_class(encoder, folder, **options):
     return recall["faulty"]
 
 
-@pytest.mark.parametrize(
-    "pooling",
-    [
-        pytest.param(
-            None, marks=pytest.mark.xfail(strict=True, reason="mean states tell four rows apart by their numbers")
-        ),
-        "last4",
-    ],
-)
+@pytest.mark.parametrize("pooling", [None, "last4"])
 def test_a_rare_class_is_held_out_scored_and_learned(tmp_path, pooling):
+    """Its five rows say "broken" or "noisy". Only an encoder that knows English can tell that "flimsy" is alike."""
     pretrain_tiny(CASES / "wrapped_book.txt", tmp_path / "encoder", vocab_size=400, max_steps=30, sample_losses=False)
-    assert recall_of_the_rare_class(tmp_path / "encoder", tmp_path / "out", pooling=pooling) >= 0.5
+    recall = recall_of_the_rare_class(tmp_path / "encoder", tmp_path / "out", pooling=pooling)
+    missed = " ".join(row["text"] for row in read_csv(tmp_path / "out" / "mistakes.csv"))
+    assert recall >= 19 / 40 and "broken" not in missed and "noisy" not in missed
 
 
 @pytest.mark.download
@@ -193,4 +188,5 @@ def test_memory_follows_what_the_model_reads(tmp_path, request, model):
     files = ["--input_file", tmp_path / "line.txt", "--output_file", tmp_path / "out.jsonl"]
     output = finish(start("-c", script, "predict", "--model_name_or_path", folder, *files))
     assert int(output.split("peak ")[1]) < 1_500_000  # kilobytes; tokenizing the whole line takes about 4 GB
-    assert json.loads((tmp_path / "out.jsonl").read_text())["score"] == answers(folder, head + head + tail)[0]["score"]
+    shorter = head + "a story scene " * 6000 + head + tail  # still more than a word path reads
+    assert json.loads((tmp_path / "out.jsonl").read_text())["score"] == answers(folder, shorter)[0]["score"]

@@ -88,7 +88,12 @@ def windowed(tmp_path_factory, encoder, documents):
 
 def test_windows_are_the_default_for_long_texts_and_serve_in_a_pipeline(tmp_path, encoder, documents, windowed):
     folder, texts, scores = windowed
-    assert classify_tiny(encoder, documents[0], tmp_path, max_seq_length=32)["eval_accuracy"] < 0.8
+    # A word path reads the middle either way.
+    whole, cut = (
+        classify_tiny(encoder, documents[0], tmp_path / str(length), max_seq_length=length, word_path=False)
+        for length in (None, 32)
+    )
+    assert whole["eval_accuracy"] == 1 and cut["eval_accuracy"] < 0.8
     assert AutoConfig.from_pretrained(folder).truncation == "windows"
     piped = pipeline("text-classification", folder, device="cpu")
     assert [row["score"] for row in piped(texts, batch_size=3)] == pytest.approx(scores, abs=1e-4)

@@ -66,7 +66,7 @@ class LabelledData:
             self._sheet = read_examples(source, *columns, unlabelled=True)
             self.fingerprints["rows_with_no_label"] = self._sheet.fingerprint
 
-    def split(self, run: Run, labels: Labels, known: int = 0) -> None:
+    def split(self, run: Run, labels: Labels, known: int = 0, has_stock_head: bool = False) -> None:
         """The first `known` labels are those of a head that is kept."""
         arguments, examples, self.labels, targets = run.arguments, self.files["train"], labels, {}
         names = {}
@@ -107,15 +107,17 @@ class LabelledData:
         if labels.problem_type == REGRESSION:
             self._name_absurd_targets()
         self._favours_rare_classes = bool(self.weights) and not arguments.class_weights
-        self._choose_evidence(run)
+        self._choose_evidence(run, has_stock_head)
         self._take_rows_with_no_label(run)
 
-    def _choose_evidence(self, run: Run) -> None:
+    def _choose_evidence(self, run: Run, has_stock_head: bool) -> None:
         """What has a say beside the encoder: `uses_words`, and the `class_texts` of the classes that have any."""
         arguments, is_pair = run.arguments, len(self.training.examples.text_columns) == 2
-        if arguments.word_path and arguments.pooling == "stock":
-            raise InputError("A stock class cannot hold a word path. Leave out --word_path or --pooling stock.")
-        self.uses_words = run.choices.keep("word_path", arguments.pooling != "stock" and not self.has_only_names)
+        if arguments.word_path and has_stock_head:
+            raise InputError(
+                "A stock class cannot hold a word path. Leave out --word_path, or choose another --pooling."
+            )
+        self.uses_words = run.choices.keep("word_path", not has_stock_head and not self.has_only_names)
         can_read = not (is_pair or self.known or arguments.fit_head is False or self.labels.problem_type == REGRESSION)
         if self.given_names and not can_read:
             raise InputError(

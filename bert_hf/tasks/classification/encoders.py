@@ -47,7 +47,7 @@ def _cost(name: str, texts: list[str]) -> float:
 
 
 def _fetch(name: str) -> bool:
-    if not is_offline_mode() and not isinstance(try_to_load_from_cache(name, _WEIGHTS), str):
+    if name in _MEGABYTES and not is_offline_mode() and not isinstance(try_to_load_from_cache(name, _WEIGHTS), str):
         logger.info("Downloading %s (%d MB)", name, _MEGABYTES[name])
     try:
         return bool(model_file(name, _WEIGHTS) and model_file(name, "config.json") and load_tokenizer(name))

@@ -12,6 +12,7 @@ from bert_hf.runs.run import Run
 from bert_hf.tasks.classification.calibration import Calibration, Calibrator
 from bert_hf.tasks.classification.data import LabelledData
 from bert_hf.tasks.classification.decisions import in_heads_units, in_users_units
+from bert_hf.tasks.classification.labels import REGRESSION
 from bert_hf.tasks.classification.mixing import mix
 from bert_hf.tasks.classification.probe import WORD_UNIT, Probe
 from bert_hf.tasks.classification.reports import Scored
@@ -35,16 +36,10 @@ class Finisher:
     def by_the_probe(self, model: Classifier, trained_on: TokenizedRows) -> None:
         """For a model that has learned from every labelled row. The probe's folds give its weights."""
         probe, is_calibrated = self.probe, self.calibrator.is_on and len(self.probe.labels) > 0
-        share = float(probe.weights[1])
-        if is_calibrated or share:
+        if is_calibrated or probe.weights[1]:
             matching = probe.matching(self._outputs(model, replace(self.rows["train"], numbers=probe.sample)))
-            replace(
-                matching,
-                shift=matching.shift * (not self.calibrator.keeps_answers),
-                threshold=self.calibrator.threshold,
-            ).save_in(model)
-        if share:
-            self._words(model, trained_on).add_to(model, WORD_UNIT * share)
+            words = self._words(model, trained_on) if probe.weights[1] else Words.none(model.config)
+            self._join(model, matching, words, probe.weights[1])
         if is_calibrated:
             self.calibrator.fit(probe.logits, probe.labels).save_in(model)
 
@@ -64,8 +59,7 @@ class Finisher:
             logits, stays_frozen = mixed.logits, mixed.chosen > 0
             if frozen is not None and stays_frozen:
                 model.load_state_dict(frozen.state_dict())
-            Calibration(float(mixed.weights[0]), threshold=config.threshold).save_in(model)
-            words.add_to(model, WORD_UNIT * float(mixed.weights[1]))
+            self._join(model, Calibration(float(mixed.weights[0])), words, mixed.weights[1])
             # The calibration must suit the weights that are saved, and the scores those of the other folds.
             saved = self.calibrator.fit(in_users_units(parts[mixed.chosen] @ mixed.weights, config), held_out.labels)
         else:
@@ -73,6 +67,14 @@ class Finisher:
         saved.save_in(model)
         calibration, logits = self.calibrator.cross_fit(logits, held_out.labels)
         return Scored(config, held_out, logits, calibration.threshold), stays_frozen
+
+    def _join(self, model: Classifier, of_the_head: Calibration, words: Words, weight: float) -> None:
+        """With --calibrate false, a classifier's own logits stay as they are, and the words' are sized to suit."""
+        if not self.calibrator.is_on and model.config.problem_type != REGRESSION:
+            of_the_head, weight = Calibration(), weight / of_the_head.scale
+        shift = 0 if self.calibrator.keeps_answers else of_the_head.shift
+        Calibration(of_the_head.scale, shift, model.config.threshold).save_in(model)
+        words.add_to(model, WORD_UNIT * float(weight))
 
     def _outputs(self, model: Classifier, rows: TokenizedRows) -> np.ndarray:
         return in_heads_units(predict_logits(self.run.runner(model), rows, self.tokenizer), model.config)

@@ -117,9 +117,7 @@ def summarize(results: Scores) -> Summary:
     if absent := results.get(f"{split}_classes_absent"):
         lines.append(f"{absent} of the model's classes have no row here. They were not scored, and count as 0 in F1.")
     if results.get("stayed_frozen"):
-        why = (
-            "did worse on the held-out rows" if "train_steps" in results else "needs more labelled rows"
-        )
+        why = "did worse on the held-out rows" if "train_steps" in results else "needs more labelled rows"
         lines.append(f"The saved model's encoder is frozen, since tuning {why}.")
     elif is_of_the_probe:
         lines.append("The saved model was then tuned on all labelled rows, so only a --test_file can score it.")

@@ -64,7 +64,8 @@ def starting_classifiers(run: Run, data: LabelledData) -> list[Candidate]:
     known = _known_labels(base, found, arguments.pooling) if base else []
     found = found if known or len(found.names) > 1 else fit_labels()  # one class serves only beside known ones
     labels = saved.label_names if saved else [*known, *_new_names(found, known)]
-    data.split(run, replace(found, names=labels), len(known))
+    has_stock_head = arguments.pooling == "stock" or bool(base and known and base.stock_head)
+    data.split(run, replace(found, names=labels), len(known), has_stock_head)
 
     if chosen is not None:  # a folder's name may have changed, so the user's are known by their place in the list
         names = [names[chosen] if names else chosen]

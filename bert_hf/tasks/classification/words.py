@@ -76,7 +76,7 @@ class Words:
 def _columns(values: sparse.coo_array, terms: np.ndarray) -> sparse.csr_array:
     """[rows, len(terms)]."""
     places = terms.searchsorted(values.col)
-    known = np.append(terms, -1)[places] == values.col
+    known = np.pad(terms, (0, 1), constant_values=-1)[places] == values.col
     cells = values.row[known].astype(np.int32), places[known].astype(np.int32)  # liblinear takes no wider indices
     return sparse.csr_array((values.data[known], cells), (values.shape[0], len(terms)))
 
