@@ -12,6 +12,11 @@ import pytest  # noqa: E402
 from tests.support import BAD, FILLER, GOOD, pretrain_tiny, tagged_sentence  # noqa: E402
 
 
+def pytest_collection_modifyitems(items):
+    """A file's tests share fixtures, and so a worker. The slowest files go first, so that the workers end together."""
+    items.sort(key=lambda item: item.path.stem not in ("test_simulated_cuda", "test_processes"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

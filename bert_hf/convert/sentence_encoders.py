@@ -33,7 +33,7 @@ def text_prefix(name: str) -> str:
     return found[1] if found else ""
 
 
-def add_prefix(tokenizer: PreTrainedTokenizerBase, prefix: str) -> None:
+def set_prefix(tokenizer: PreTrainedTokenizerBase, prefix: str) -> None:
     """Puts `prefix` into the frame of a single text, after [CLS], so that every way of loading the model gives it."""
     opening = [tokenizer.cls_token_id, *tokenizer.encode(prefix.rstrip(), add_special_tokens=False)]
     parts = {"first": opening[:1], "opening": opening, "sep": [tokenizer.sep_token_id]}

@@ -66,6 +66,8 @@ class BertHFPreTrainedModel(PreTrainedModel):
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
+        if isinstance(module, WordPath):  # as when a classifier is loaded for other labels
+            initialization.zeros_(module.weight)
         if getattr(module, "adds_to_residual", False) and self.config.pre_norm:
             depth = 2 * self.config.num_hidden_layers
             initialization.normal_(module.weight, std=self.config.initializer_range / depth**0.5)

@@ -6,6 +6,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from bert_hf.convert.loading import load_config, load_tokenizer
+from bert_hf.convert.sentence_encoders import set_prefix
 from bert_hf.data.packing import round_up
 from bert_hf.data.tokenizer import portable_copy
 from bert_hf.errors import InputError
@@ -31,11 +32,14 @@ def own_tokenizer(name: str, trust_remote_code: bool) -> PreTrainedTokenizerBase
 
 
 def tokenizer_to_save(
-    config: BertHFConfig, tokenizer: PreTrainedTokenizerBase, **options: Any
+    config: BertHFConfig, tokenizer: PreTrainedTokenizerBase, prefix: str | None = "", **options: Any
 ) -> PreTrainedTokenizerBase:
-    """A `portable_copy` that gives the model just the inputs that it reads."""
+    """A `portable_copy` that gives the model just the inputs that it reads. A `prefix` of None keeps its own."""
     inputs = ["input_ids", *(["token_type_ids"] if config.type_vocab_size > 1 else []), "attention_mask"]
-    return portable_copy(tokenizer, model_input_names=inputs, **options)
+    tokenizer = portable_copy(tokenizer, model_input_names=inputs, **options)
+    if prefix or prefix is not None and tokenizer.num_special_tokens_to_add() > 2:
+        set_prefix(tokenizer, prefix)
+    return tokenizer
 
 
 def usual_length(lengths: np.ndarray, config: BertHFConfig) -> int:

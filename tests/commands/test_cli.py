@@ -23,7 +23,8 @@ def test_only_the_flags_given_are_set():
     [
         ("pretrain --learning_rat 1", "did you mean --learning_rate"),
         ("pretrain --train_file x.txt", "with --output_dir"),
-        ("classify --output_dir x", "--model_name_or_path"),
+        ("classify --output_dir x", "--train_file"),
+        ("tag --output_dir x", "--model_name_or_path"),
         ("predict --model_name_or_path x", "either --text or --input_file"),
         ("inspect --train_file missing.csv", "missing.csv: there is no such file"),
         ("train", "train is not a command"),

@@ -76,6 +76,13 @@ def test_the_word_path_goes_into_onnx(by_words, tmp_path, onnxruntime, flags):
     np.testing.assert_allclose(exported, source, atol=0.02 if flags else 1e-4)
 
 
+def test_loaded_for_other_labels_a_classifier_has_no_stray_words(by_words):
+    model = bert_hf.BertHFForSequenceClassification.from_pretrained(
+        by_words[0], num_labels=5, ignore_mismatched_sizes=True
+    )
+    assert model.words.weight.shape[1] == 5 and not model.words.weight.any()
+
+
 def test_an_update_keeps_the_words_that_its_file_lacks(by_words, tmp_path):
     folder, frame = by_words
     few = pd.DataFrame({"text": [f"{filler(n)} {FILLER[6 + n % 2]}" for n in range(30)], "label": ["1", "0"] * 15})
@@ -157,7 +164,7 @@ def test_with_no_encoder_named_those_within_reach_are_compared(tmp_path, encoder
 
 
 @pytest.mark.parametrize("where", ["prompts", "card"])
-def test_an_encoders_prefix_and_length_come_from_its_files(tmp_path, encoder, where):
+def test_an_encoders_prefix_and_length_come_from_its_files(tmp_path, encoder, tagged, where):
     folder = shutil.copytree(encoder, tmp_path / "encoder")
     (folder / "sentence_bert_config.json").write_text('{"max_seq_length": 24}')
     if where == "card":
@@ -172,6 +179,8 @@ def test_an_encoders_prefix_and_length_come_from_its_files(tmp_path, encoder, wh
     assert again.tokenizer("a film").input_ids == expected and model.model.config.max_seq_length == 24
     [piped] = pipeline("text-classification", str(tmp_path / "c"), device="cpu")(filler(0, 50))
     assert piped["score"] == pytest.approx(model.predict(filler(0, 50))["score"], abs=1e-4)
+    tagger = bert_hf.tag(tagged, model_name_or_path=tmp_path / "c", output_dir=tmp_path / "t", max_steps=1, **CPU)
+    assert tagger.tokenizer("a film").input_ids == AutoTokenizer.from_pretrained(encoder)("a film").input_ids
 
 
 def test_class_names_alone_give_a_classifier_that_says_it_has_no_score(tmp_path, encoder, caplog):

@@ -109,7 +109,9 @@ def test_a_run_inside_its_data_folder_resumes(tmp_path, corpus, at_batch):
 def test_a_resume_derives_nothing_again(tmp_path, corpus, encoder, reviews, at_batch, monkeypatch):
     jobs = {
         "pretrain": lambda folder: pretrain_tiny(corpus, folder, per_device_train_batch_size=None),
-        "classify": lambda folder: classify_tiny(encoder, reviews, folder, max_steps=None, max_train_samples=8),
+        "classify": lambda folder: classify_tiny(
+            encoder, reviews, folder, max_steps=None, max_train_samples=8, freeze_encoder=False
+        ),
     }
     for name, job in jobs.items():
         job(tmp_path / f"whole-{name}")

@@ -10,7 +10,17 @@ import psutil
 import pytest
 
 from bert_hf.errors import InputError
-from tests.support import TINY, assert_same_weights, classify_tiny, finish, history, pretrain_tiny, start, tag_tiny
+from tests.support import (
+    TINY,
+    answers,
+    assert_same_weights,
+    classify_tiny,
+    finish,
+    history,
+    pretrain_tiny,
+    start,
+    tag_tiny,
+)
 from tests.training.test_step import SGD
 
 
@@ -34,8 +44,9 @@ def assert_same_run(first, second):
 
 # The third step has one sample, so one rank has none.
 FEW_SAMPLES = SGD | {"max_train_samples": 17, "max_steps": 4, "learning_rate": 0.05}
-# A fitted head and calibration would each magnify the rounding in which two runs differ.
+# A fitted head, calibration and the words' weight would each magnify the rounding in which two runs differ.
 CLASSIFYING = FEW_SAMPLES | {"per_device_eval_batch_size": 4, "fit_head": False, "calibrate": False, "adapt_epochs": 1}
+CLASSIFYING |= {"word_path": False}
 LONG = {"config_overrides": f"{TINY},hidden_dropout_prob=0.1", "max_steps": 150, "save_steps": 10}
 
 
@@ -52,6 +63,8 @@ def two(tmp_path_factory, corpus, encoder, reviews, tagged):
     tuning = {"model_name_or_path": encoder, "per_device_train_batch_size": 4, "bf16": False}
     files = {"train_file": reviews, "test_file": root / "test.csv", "output_dir": root / "classifier"}
     jobs.append(["run_classify.py", *flags(**tuning, **files, **CLASSIFYING)])
+    by_default = flags(**tuning, train_file=reviews, output_dir=root / "default", validation_split_percentage=20)
+    jobs.append(["run_classify.py", *by_default, "--model_name_or_path", encoder])  # twice, so that it is compared
     jobs.append(["run_tag.py", *flags(**tuning, train_file=tagged, output_dir=root / "tagger", max_steps=8)])
     (root / "jobs.py").write_text(
         "import os, pathlib, runpy, sys\n"
@@ -91,6 +104,14 @@ def test_classifying_on_two_ranks_equals_one_and_counts_each_row_once(tmp_path, 
 
     assert column(two / "classifier", "per_class.csv", "support") == ["4", "7"]
     assert column(two / "classifier", "mistakes.csv", "row") == column(tmp_path, "mistakes.csv", "row") != []
+
+
+def test_the_default_classifier_on_two_ranks_answers_as_on_one(tmp_path, encoder, reviews, two):
+    classify_tiny(encoder, reviews, tmp_path, max_steps=None, validation_split_percentage=20)
+    texts = ["a splendid film", "the story was tiresome", "yes"]
+    assert answers(two / "default", *texts) == [
+        row | {"score": pytest.approx(row["score"], abs=1e-3)} for row in answers(tmp_path, *texts)
+    ]
 
 
 def test_a_signal_to_one_rank_saves_all_and_the_resume_is_exact(tmp_path, corpus, two):

@@ -7,7 +7,6 @@ import numpy as np
 import pyarrow as pa
 from transformers import PreTrainedTokenizerBase
 
-from bert_hf.convert.sentence_encoders import add_prefix
 from bert_hf.data.coverage import encode_ends, text_columns
 from bert_hf.data.ragged import RaggedColumn, flatten, to_arrow
 from bert_hf.data.rows import TokenizedRows
@@ -36,10 +35,7 @@ def tokenizer_for_classifier(
 ) -> PreTrainedTokenizerBase:
     """A classifier shortens its input itself, and reads a literal "[SEP]" as text, as it did in training."""
     cut = {"model_max_length": config.max_seq_length} if config.stock_head else {}  # by `truncation=True`, to the same
-    tokenizer = tokenizer_to_save(config, tokenizer, trim=True, split_special_tokens=True, **cut)
-    if prefix:
-        add_prefix(tokenizer, prefix)
-    return tokenizer
+    return tokenizer_to_save(config, tokenizer, prefix or None, trim=True, split_special_tokens=True, **cut)
 
 
 class ClassifierTokenizer:
