@@ -21,7 +21,7 @@ from bert_hf.inference.scores import Scores, prefixed, shown
 from bert_hf.tasks.classification import metrics
 from bert_hf.tasks.classification.decisions import answers, has_label
 from bert_hf.tasks.classification.embedding import Embedder
-from bert_hf.tasks.classification.encoders import default_encoders
+from bert_hf.tasks.classification.encoders import cached_folder, default_encoders
 from bert_hf.tasks.classification.labels import MULTI_LABEL
 from bert_hf.tasks.classification.sheet import Sheet
 from bert_hf.tasks.classification.suggestions import Guesser, choose, fit_guesser
@@ -80,7 +80,8 @@ def next_round(arguments: SuggestArguments, sheet: Sheet) -> Round:
         "problem_type": sheet.labels.problem_type,
         "id2label": dict(enumerate(sheet.labels.names)) or None,
     }
-    embedders = [Embedder(name, device, fast_dtype(device), arguments.trust_remote_code, **fields) for name in names]
+    sources = arguments.named_models or [cached_folder(name) or name for name in names]
+    embedders = [Embedder(name, device, fast_dtype(device), arguments.trust_remote_code, **fields) for name in sources]
     guesser = fit_guesser(sheet, embedders, arguments.seed)
     logger.info(
         "%s of %s different texts have a label in %s. The encoder is %s.",

@@ -31,7 +31,7 @@ def test_the_fitted_head_is_a_logistic_regression():
     model = tiny_model(bert_hf.BertHFForSequenceClassification, num_labels=4, pooling="last4_mean", problem_type=SINGLE)
     folds = np.arange(300) % 5
     head, _, parts = fit_head_and_likeness(model, features, labels, folds, LabelLoss(), [], features[:0])
-    scaled = Scaling(features, 3)(features)
+    scaled = Scaling(features, 3, 4)(features)
     regression = LogisticRegression(alpha=1 / 30, tol=1e-6)
     expected = softmax(regression.fit(scaled, labels).decision_function(scaled), axis=1)
     np.testing.assert_allclose(softmax(head(features), axis=1), expected, atol=0.01)

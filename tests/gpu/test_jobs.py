@@ -61,6 +61,15 @@ def test_a_classifier_is_updated_with_a_new_class(tmp_path, encoder):
     assert tuple(row["prediction"] for row in model.predict(list(texts))) == labels
 
 
+def test_rows_are_suggested_and_encoders_compared(tmp_path, encoder):
+    rows = labelled(90, 9)
+    todo = bert_hf.suggest([*rows[:40], *((text, None) for text, _ in rows[40:])], count=9, model_name_or_path=encoder)
+    assert len(todo) == 9 and set(todo["suggested_label"]) <= {"good", "bad"}
+    model = bert_hf.classify(rows, model_name_or_path=[encoder, encoder], output_dir=tmp_path, max_seq_length=8)
+    assert model.model.words is not None and model.embed(["a film"]).shape == (1, 64)
+    assert_answers_as_on_the_cpu(tmp_path, [text for text, _ in rows[:5]])
+
+
 def test_pretraining_with_its_defaults_learns(tmp_path, corpus, captures):
     encoder = bert_hf.pretrain(corpus, output_dir=tmp_path, config_overrides=TINY, max_steps=20, logging_steps=5)
     assert history(tmp_path, "mlm_loss")[-1] < history(tmp_path, "mlm_loss")[0] and 2 <= len(captures) <= 8

@@ -63,8 +63,8 @@ def two(tmp_path_factory, corpus, encoder, reviews, tagged):
     tuning = {"model_name_or_path": encoder, "per_device_train_batch_size": 4, "bf16": False}
     files = {"train_file": reviews, "test_file": root / "test.csv", "output_dir": root / "classifier"}
     jobs.append(["run_classify.py", *flags(**tuning, **files, **CLASSIFYING)])
-    by_default = flags(**tuning, train_file=reviews, output_dir=root / "default", validation_split_percentage=20)
-    jobs.append(["run_classify.py", *by_default, "--model_name_or_path", encoder])  # twice, so that it is compared
+    by_default = flags(train_file=reviews, output_dir=root / "default", validation_split_percentage=20, bf16=False)
+    jobs.append(["run_classify.py", *by_default, "--model_name_or_path", encoder, encoder])
     jobs.append(["run_tag.py", *flags(**tuning, train_file=tagged, output_dir=root / "tagger", max_steps=8)])
     (root / "jobs.py").write_text(
         "import os, pathlib, runpy, sys\n"
@@ -107,7 +107,9 @@ def test_classifying_on_two_ranks_equals_one_and_counts_each_row_once(tmp_path, 
 
 
 def test_the_default_classifier_on_two_ranks_answers_as_on_one(tmp_path, encoder, reviews, two):
-    classify_tiny(encoder, reviews, tmp_path, max_steps=None, validation_split_percentage=20)
+    classify_tiny(
+        encoder, reviews, tmp_path, max_steps=None, per_device_train_batch_size=None, validation_split_percentage=20
+    )
     texts = ["a splendid film", "the story was tiresome", "yes"]
     assert answers(two / "default", *texts) == [
         row | {"score": pytest.approx(row["score"], abs=1e-3)} for row in answers(tmp_path, *texts)

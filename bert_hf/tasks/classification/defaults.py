@@ -10,14 +10,17 @@ from bert_hf.arguments import ClassifyArguments
 from bert_hf.data.rows import TokenizedRows
 from bert_hf.errors import InputError
 from bert_hf.model import BertHFConfig
+from bert_hf.runs.identity import SHAPE_THE_WEIGHTS
 from bert_hf.runs.run import Run
 from bert_hf.tasks.classification.labels import SINGLE_LABEL
 from bert_hf.tasks.classification.metrics import METRICS
-from bert_hf.tasks.fine_tuning import chooses_an_epoch, fine_tuning_rate, tuning_settings
+from bert_hf.tasks.fine_tuning import fine_tuning_rate, tuning_settings
 
 LONGEST_DOCUMENT = 2048  # tokens of one text that windows read
 SELF_TRAINING_ROWS, SELF_TRAINING_TOKENS = 20_000, 2_000_000  # of unlabelled text; more adds time, and little else
 _FROZEN_ENCODER_RATE = 2e-3
+_OF_TRAINING = {"num_train_epochs", "per_device_train_batch_size", "gradient_accumulation_steps", *SHAPE_THE_WEIGHTS}
+_OF_TRAINING -= {"seed", "data_seed"}
 MOST_ROWS_LEFT_FROZEN = 200  # with so few, tuning lost more often than it gained, and no row can be spared to find out
 
 
@@ -47,8 +50,8 @@ def freezes_encoder(run: Run) -> bool:
 
 def may_stay_frozen(run: Run, fits_head: bool) -> bool:
     """Whether it is left to the run to tune the encoder or not. A flag about training asks for training."""
-    asks = run.training.keys() & {"max_steps", "num_train_epochs", "learning_rate"} or chooses_an_epoch(run)
-    is_open = fits_head and not (asks or run.callbacks) and run.arguments.freeze_encoder is None
+    asks = run.training.keys() & _OF_TRAINING or run.callbacks or run.arguments.muon
+    is_open = fits_head and not asks and run.arguments.freeze_encoder is None
     return run.choices.keep("may_stay_frozen", is_open)
 
 

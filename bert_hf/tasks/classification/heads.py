@@ -16,7 +16,10 @@ from bert_hf.training.objectives import LabelLoss
 
 # The inverse strength of the penalty, on features whose total variance is 1.
 _C_OF_CLASSES, _C_OF_VALUES = 30.0, 1.0
-_LAST_LAYERS_WEIGHT = 2.5  # against each earlier one. A sentence encoder was trained for its last layer alone
+# Of the last layer against each earlier one. A sentence encoder was trained for that layer alone, and tells many fine
+# classes apart best there. So the weight rises by one for every twelve classes.
+_LAST_LAYERS_WEIGHTS = (2.5, 6.0)
+_ROWS_FOR_A_CENTRE = 8  # the centre of so few texts is no surer than that of the names
 _LIKENESS_UNIT = 10.0  # brings a cosine to about the size of a logit
 _ITERATIONS, _ITERATIONS_OF_A_FOLD = 100, 30
 
@@ -40,9 +43,9 @@ class Head:
 class Scaling:
     """Centres the features, and evens out the layers. Single features keep their scales, since some never vary."""
 
-    def __init__(self, features: np.ndarray, layers: int) -> None:
+    def __init__(self, features: np.ndarray, layers: int, classes: int) -> None:
         spreads = np.sqrt(features.var(0).reshape(layers, -1).sum(1))
-        weights = np.append(np.ones(layers - 1), _LAST_LAYERS_WEIGHT)
+        weights = np.append(np.ones(layers - 1), np.clip(classes / 12, *_LAST_LAYERS_WEIGHTS))
         # All texts may be the same.
         factors = np.where(spreads > 1e-4, weights / np.linalg.norm(weights) / spreads.clip(min=1e-4), 0)
         self.mean, self.factors = features.mean(0), factors.repeat(features.shape[1] // layers).astype(np.float32)
@@ -87,16 +90,18 @@ def fit_head_and_likeness(
         of_names: The features of those `class_texts` that are not empty. Each is one more training row of its class.
         scaled_by: Features whose centre and spread are those of all texts, if the labelled ones' may not be.
     """
-    scaling, classes = Scaling(features if scaled_by is None else scaled_by, model.depth), model.config.num_labels
+    classes, texts = model.config.num_labels, features if scaled_by is None else scaled_by
+    scaling, centre = Scaling(texts, model.depth, classes), np.zeros_like(texts[0])
     names, named = np.zeros((classes, features.shape[1]), np.float32), np.flatnonzero(list(map(bool, class_texts)))
     inputs, offsets = scaling(features), np.zeros((len(labels), classes), np.float32) if offsets is None else offsets
     if len(named):
         names[named] = scaling.of_names(of_names)
+        centre = scaling(of_names.mean(0)) * (_ROWS_FOR_A_CENTRE / (_ROWS_FOR_A_CENTRE + len(texts)))
         inputs, offsets = np.concatenate([inputs, names[named]]), np.pad(offsets, ((0, len(named)), (0, 0)))
         labels = np.concatenate([labels, named if labels.ndim == 1 else np.eye(classes, dtype=np.float32)[named]])
     all_folds = np.pad(folds, (0, len(labels) - len(folds)), constant_values=-1)
     head, logits = fit_head(model, inputs, labels, all_folds, objective, offsets)
-    likeness = scaling.undone(Head(_LIKENESS_UNIT * names, np.zeros(classes, np.float32)))
+    likeness = scaling.undone(Head(_LIKENESS_UNIT * names, -_LIKENESS_UNIT * names @ centre))
     return scaling.undone(head), likeness, np.stack([logits, likeness(features[: len(folds)][folds >= 0])], -1)
 
 

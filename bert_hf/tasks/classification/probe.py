@@ -132,6 +132,8 @@ def fit_probe(run: Run, data: LabelledData, candidates: list[Candidate], objecti
         mixed = Mix(0, np.array([1, 0, 0], np.float32), parts[0][..., 0], [parts[0][..., 0]])
     else:
         prior = usual_weights(model.config.num_labels, data.uses_words and folds.max() >= 0, any(data.class_texts))
+        if folds.max() < 0 and labels.dtype.kind != "f":  # nothing can calibrate it, and this size was about right
+            prior *= max(1, np.log(model.config.num_labels)) / 2
         mixed = mix(parts, labels[folds >= 0], folds[folds >= 0], prior, objective, model)
     best, (of_the_encoder, _, of_the_names) = found[mixed.chosen], mixed.weights
     encoder, names = best.heads

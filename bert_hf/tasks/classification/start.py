@@ -25,7 +25,7 @@ from bert_hf.tasks.classification import defaults
 from bert_hf.tasks.classification.class_names import with_given_names
 from bert_hf.tasks.classification.data import LabelledData
 from bert_hf.tasks.classification.decisions import problem_type_of
-from bert_hf.tasks.classification.encoders import default_encoders
+from bert_hf.tasks.classification.encoders import cached_folder, default_encoders
 from bert_hf.tasks.classification.labels import REGRESSION, SINGLE_LABEL, Labels
 from bert_hf.tasks.classification.rows import ClassifierTokenizer, tokenizer_for_classifier
 from bert_hf.tasks.configs import checked_length, own_tokenizer, usual_length
@@ -86,22 +86,23 @@ def starting_classifiers(run: Run, data: LabelledData) -> list[Candidate]:
 def _candidate(run: Run, data: LabelledData, name: str, saved: BertHFConfig | None) -> Candidate:
     """A resumed run takes its tokenizer and its config from what it has saved. Its weights come back in `fit`."""
     arguments: ClassifyArguments = run.arguments
-    base, is_regression = load_config(name), data.labels.problem_type == REGRESSION
+    source = name if arguments.named_models else cached_folder(name) or name
+    base, is_regression = load_config(source), data.labels.problem_type == REGRESSION
     has_new_head = not data.known or is_regression and not _has_like_targets(base, data.training.labels)
     keeps_head = not has_new_head and not arguments.fit_head
 
-    own = own_tokenizer(name, arguments.trust_remote_code)
+    own = own_tokenizer(source, arguments.trust_remote_code)
     earlier = run.start.earlier_model
     tokenizer = load_tokenizer(earlier) if earlier else with_missing_characters(own, data.sample)
     # A prefix is meant for a text that is read alone.
     prefix = run.choices.values.get(
-        "prefix", text_prefix(name) if len(data.training.examples.text_columns) == 1 else ""
+        "prefix", text_prefix(source) if len(data.training.examples.text_columns) == 1 else ""
     )
 
     if saved:
         fields = {key: getattr(saved, key) for key in HEAD_FIELDS - {"architectures"}} | tokenizer_fields(tokenizer)
     else:
-        fields = _config_fields(arguments, data, tokenizer, base, not has_new_head, trained_length(name))
+        fields = _config_fields(arguments, data, tokenizer, base, not has_new_head, trained_length(source))
         fields |= {
             key: getattr(base, key) for key in ("word_terms", "format_version") if keeps_head and data.uses_words
         }
@@ -111,7 +112,7 @@ def _candidate(run: Run, data: LabelledData, name: str, saved: BertHFConfig | No
         fields |= (_stock_head(name, base) if has_new_head else kept) | {"truncation": "longest_first"}
 
     set_seed(run.seed)
-    model = load_model(BertHFForSequenceClassification, name, **fields)
+    model = load_model(BertHFForSequenceClassification, source, **fields)
     change_vocabulary(model, own, tokenizer)
     if not has_new_head:
         _copy_head(load_model(BertHFForSequenceClassification, name, new_head=False), model)

@@ -24,7 +24,7 @@ _MOST_CLUSTERED = 10_000
 
 @dataclass
 class Guesser:
-    """The probe without its words, which rank texts no better at these sizes."""
+    """The probe without its words, fitted on the labels so far."""
 
     embedder: Embedder
     features: np.ndarray  # of every text of the sheet
@@ -57,7 +57,7 @@ def fit_guesser(sheet: Sheet, embedders: list[Embedder], seed: int) -> Guesser:
         parts = [fitted(embedder, np.sort(rows))[-1] for embedder in embedders]
         chosen = embedders[mix(parts, labels[scored], folds[scored], prior, objective, chosen.model).chosen]
     features, head, likeness, parts = fitted(chosen, np.arange(len(sheet.ids)))
-    # The labelled rows were chosen for being hard, so weights that are fitted on them would distrust the encoder.
+    # The labelled rows were chosen for being hard, so no weights are fitted on them.
     logits, out_of_fold = prior[0] * head(features) + prior[1] * likeness(features), parts @ prior
     calibration = Calibration.fit(out_of_fold, labels[scored]) if labels.ndim == 2 and scored.any() else Calibration()
     return Guesser(
