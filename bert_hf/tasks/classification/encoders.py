@@ -28,11 +28,11 @@ def default_encoders(texts: list[str], classes: int | None, compares: bool = Tru
     """Those within reach that suit a sample of the `texts`. The first is taken where the labels cannot tell.
 
     Of the two English encoders, e5 is the better at a few broad classes, such as moods, and MiniLM at many fine ones.
-    The multilingual one leads if it spells the texts in fewer tokens than they do, and is otherwise not downloaded.
+    The multilingual one leads if it spells the texts in a tenth fewer tokens, and is otherwise not downloaded.
     """
     names = [E5, MINILM] if classes and classes <= _MOST_CLASSES_FOR_E5 else [MINILM, E5]
     english = min(_cost(name, texts) for name in names)
-    if _cost(MULTILINGUAL, texts) < english or english == float("inf"):
+    if _cost(MULTILINGUAL, texts) < 0.9 * english or english == float("inf"):
         names.insert(0, MULTILINGUAL)
     if not (found := list(islice(filter(cached_folder, names), None if compares else 1))):
         raise InputError(

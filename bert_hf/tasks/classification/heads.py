@@ -1,5 +1,6 @@
 """Linear heads on a frozen encoder's features, [rows, layers * hidden]."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,6 +70,20 @@ def usual_weights(classes: int, has_words: bool, has_names: bool) -> np.ndarray:
     With many classes, the names give little that they have not given as training rows.
     """
     return np.array([0.8, 0.2 * has_words, min(0.7, 8 / classes) * has_names], np.float32)
+
+
+def uncalibrated_size(classes: int) -> float:
+    """A factor for logits that no row can calibrate. It was about right for 2, 4 and 77 classes."""
+    return max(1, math.log(classes)) / 2
+
+
+def cosine_head(of_names: np.ndarray, layers: int) -> Head:
+    """With no text at all, their centre is unknown. The name with the greatest cosine is then the best guess."""
+    classes, factors = len(of_names), Scaling(of_names, layers, len(of_names)).factors
+    names = functional.normalize(torch.from_numpy(of_names * factors)).numpy()
+    names -= names.mean(0)  # this changes no answer
+    size = _LIKENESS_UNIT * uncalibrated_size(classes) / max(np.linalg.norm(names) / classes**0.5, 1e-6)
+    return Head((size * names * factors).astype(np.float32), np.zeros(classes, np.float32))
 
 
 def fit_head_and_likeness(

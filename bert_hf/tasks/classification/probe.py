@@ -18,7 +18,13 @@ from bert_hf.runs.run import Run
 from bert_hf.tasks.classification import metrics
 from bert_hf.tasks.classification.calibration import Calibration, Calibrator
 from bert_hf.tasks.classification.data import LabelledData
-from bert_hf.tasks.classification.heads import Head, fit_head_and_likeness, usual_weights
+from bert_hf.tasks.classification.heads import (
+    Head,
+    cosine_head,
+    fit_head_and_likeness,
+    uncalibrated_size,
+    usual_weights,
+)
 from bert_hf.tasks.classification.labels import MULTI_LABEL, REGRESSION
 from bert_hf.tasks.classification.mixing import Mix, mix
 from bert_hf.tasks.classification.replay import replayed_rows
@@ -132,12 +138,14 @@ def fit_probe(run: Run, data: LabelledData, candidates: list[Candidate], objecti
         mixed = Mix(0, np.array([1, 0, 0], np.float32), parts[0][..., 0], [parts[0][..., 0]])
     else:
         prior = usual_weights(model.config.num_labels, data.uses_words and folds.max() >= 0, any(data.class_texts))
-        if folds.max() < 0 and labels.dtype.kind != "f":  # nothing can calibrate it, and this size was about right
-            prior *= max(1, np.log(model.config.num_labels)) / 2
+        if folds.max() < 0 and labels.dtype.kind != "f":
+            prior *= uncalibrated_size(model.config.num_labels)
         mixed = mix(parts, labels[folds >= 0], folds[folds >= 0], prior, objective, model)
     best, (of_the_encoder, _, of_the_names) = found[mixed.chosen], mixed.weights
     encoder, names = best.heads
     head = Head(*(of_the_encoder * a + of_the_names * b for a, b in zip(astuple(encoder), astuple(names), strict=True)))
+    if data.has_only_names:
+        head = cosine_head(best.features[labels.argsort()], candidates[mixed.chosen].model.depth)
     alone, fitted = encoder(best.features), head(best.features)
     return {
         **{"rows": rows, "folds": folds, "logits": mixed.logits, "logits_of_each": np.stack(mixed.logits_of_each)},
