@@ -116,6 +116,7 @@ def run_time_to_accuracy(paths: inputs.Paths, flags: dict, rate: float, batch: i
     own = bert_hf.BertHFConfig(from_scratch=True, **defaults.shape(flags["model_size"], {}))
     tuning = _READING | {"data": paths.data, "name": "scratch-imdb", "seed": 0}
     tuning |= {"learning_rate": fine_tuning_rate(own)} | ({"max_train_samples": 50} if REHEARSAL else {})
+    tuning |= {"word_path": False}  # it is the same on both sides, and would hide how the encoders differ
     calls = {f"tune {name}": (quality.ours, tuning | {"model_name_or_path": paths.work / name}) for name in runs}
     for result, tuned in zip(table.values(), side_by_side(paths.work, calls).values(), strict=True):
         result |= {"score": tuned["score"]} if "score" in tuned else tuned
