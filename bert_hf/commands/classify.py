@@ -26,6 +26,7 @@ from bert_hf.tasks.classification.probe import Probe, choose_encoder, fit_probe
 from bert_hf.tasks.classification.pseudo_labels import pseudo_label
 from bert_hf.tasks.classification.reports import Scored
 from bert_hf.tasks.classification.start import starting_classifiers
+from bert_hf.tasks.classification.topic_model import ask_topics
 from bert_hf.tasks.pretraining.adaptation import adapt
 from bert_hf.training.evaluation import predict_logits
 from bert_hf.training.objectives import LabelLoss
@@ -116,9 +117,10 @@ def _train(run: Run, data: LabelledData) -> None:
     if teacher:
         soft_labels = run.step("soft_labels", lambda: teaching.ask_teacher(run, teacher, data))
         training_rows = teaching.with_soft_labels(data, rows, **soft_labels)
+    topics = run.step("topics", lambda: ask_topics(data, rows, probe, len(tokenizer))) if self_trains else {}
     for step in rounds:
         folder = run.model_step(step, partial(teach, step, training_rows))
-        pseudo_labels = run.step(f"{step}_labels", partial(pseudo_label, run, folder, rows["unlabelled"]))
+        pseudo_labels = run.step(f"{step}_labels", partial(pseudo_label, run, folder, rows["unlabelled"], topics))
         training_rows, teacher = teaching.with_soft_labels(data, rows, **pseudo_labels), str(run.path / "teacher")
 
     # 6. The model itself.

@@ -9,6 +9,7 @@ import bert_hf
 from bert_hf.errors import InputError, RunStopped
 from bert_hf.tasks.classification import teaching
 from bert_hf.tasks.classification.pseudo_labels import with_neighbours
+from bert_hf.tasks.classification.topic_model import mixing_shares
 from tests.support import BAD, FILLER, GOOD, assert_same_weights, classify_tiny, write_rows
 
 DEFAULTS = {"max_steps": None, "per_device_train_batch_size": None}
@@ -103,3 +104,12 @@ def test_neighbours_mend_stray_pseudo_labels_and_spare_a_small_class():
     smoothed = with_neighbours(0.1 + 0.7 * np.eye(3, dtype=np.float32)[given], features)
     assert smoothed.sum(1) == pytest.approx(1, abs=1e-5)
     assert (smoothed.argmax(1) == labels).mean() > 0.98 and (smoothed[-15:].argmax(1) == 2).mean() > 0.8
+
+
+def test_shares_follow_the_held_out_rows_as_far_as_those_can_tell():
+    def shares(rows):
+        right, unsure = np.tile([0.8, 0.2], (rows, 1)), np.full((rows, 2), 0.5)
+        return mixing_shares([right, unsure, unsure], np.zeros(rows, int))
+
+    assert shares(2).sum() == pytest.approx(1) and 1 / 3 < shares(2)[0] < 0.5
+    assert shares(200)[0] > 0.99

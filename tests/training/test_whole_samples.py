@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from bert_hf.data.packing import Packer
 from bert_hf.data.ragged import IGNORED
 from bert_hf.model import BertHFForPreTraining
-from bert_hf.tasks.pretraining.topics import fit_topics
+from bert_hf.tasks.topics import fit_topics
 from bert_hf.training.objectives import BagOfWordsLoss, Joint, MaskedTokenLoss, NextSentenceLoss, TopicLoss, Topics
 from tests.support import history, pretrain_tiny, random_samples, tiny_model, weights
 

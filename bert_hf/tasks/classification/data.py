@@ -171,6 +171,7 @@ class LabelledData:
         if not most and not run.arguments.teacher:
             lengths = sample_lengths(texts.dataset, np.arange(len(ids)), tokenizer, longest).clip(max=longest)
             most = int(min(defaults.SELF_TRAINING_ROWS, defaults.SELF_TRAINING_TOKENS / lengths.mean()))
+        self.all_unlabelled_rows = rows  # more than a student may have time for, but quick to count
         chosen = run.choices.keep_rows("unlabelled_rows", len(ids), lambda: subset(rows, most, run.data_seed))
         self.splits["unlabelled"] = Split(texts, np.zeros(len(ids)), chosen)
         self.report |= {

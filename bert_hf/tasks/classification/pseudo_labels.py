@@ -1,6 +1,6 @@
 """Self-training's pseudo-labels. A student that only copies an encoder's answers learns nothing new.
 
-So they include the word path's, which errs elsewhere, and they are drawn towards those of each text's neighbours.
+So they include the word path's and a topic model's, which err elsewhere, and are drawn towards the neighbours'.
 """
 
 from pathlib import Path
@@ -27,14 +27,16 @@ _MOST_COMPARED = 20_000  # texts among which neighbours are sought; the cost gro
 _SHARPNESS = 2.0
 
 
-def pseudo_label(run: Run, folder: Path, texts: TokenizedRows) -> dict[str, np.ndarray]:
-    """For `with_soft_labels`, from the classifier in `folder`."""
+def pseudo_label(run: Run, folder: Path, texts: TokenizedRows, topics: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """For `with_soft_labels`, from the classifier in `folder`. `topics` is what `ask_topics` gave."""
     model = load_model(BertHFForSequenceClassification, folder, new_head=False)
     features, config = predict_features(run.runner(model, shared=False), texts, load_tokenizer(folder)), model.config
     outputs = Head.of(model)(features) + Words.of(model).logits(texts, config)
     targets = as_targets(in_users_units(outputs, config), config.problem_type)
     if config.problem_type != SINGLE_LABEL:
         return {"unlabelled": targets}
+    if topics:
+        targets = np.tensordot(topics["shares"], [targets, topics["probabilities"]], 1)
     if config.num_labels >= _FEWEST_CLASSES_FOR_NEIGHBOURS:
         targets = with_neighbours(targets, features)
     sharpened = targets**_SHARPNESS

@@ -12,7 +12,7 @@ from torch.nn import functional
 from bert_hf.model import BertHFForPreTraining
 from bert_hf.model.layers import Block, angles
 from bert_hf.tasks.pretraining.data import PretrainingData
-from bert_hf.tasks.pretraining.topics import COUNTED_TOKENS, fit_topics, main_directions
+from bert_hf.tasks.topics import COUNTED_TOKENS, fit_topics, main_directions
 from bert_hf.training.objectives import Topics
 
 _OFFSETS = (-1, 1, -2, 2)
