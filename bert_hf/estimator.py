@@ -73,7 +73,8 @@ class TextClassifier(ClassifierMixin, BaseEstimator):
         }
         flags |= {"seed": self.random_state, **(self.options or {})}
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            self.model_ = api.classify(columns | {"label": labels}, **{"output_dir": folder} | flags)
+            flags.setdefault("output_dir", folder)
+            self.model_ = api.classify(columns | {"label": labels}, **flags)
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:

@@ -116,7 +116,7 @@ def _new_tagger(run: Run, data: TaggedData) -> tuple[BertHFForTokenClassificatio
         model.classifier.bias.data = torch.from_numpy(np.log((counts + 1) / counts.max())).float()
     change_vocabulary(model, own, tokenizer)
     # `pipeline` drops what lies past `model_max_length`, so that is all the encoder can read.
-    options = {"model_max_length": base.max_position_embeddings, "split_special_tokens": True}
+    options: dict[str, Any] = {"model_max_length": base.max_position_embeddings, "split_special_tokens": True}
     return model, tokenizer_to_save(model.config, tokenizer, **options)
 
 
