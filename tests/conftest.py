@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import random
@@ -23,6 +24,13 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """Trainer collects garbage in every run, which would walk through all that the libraries have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

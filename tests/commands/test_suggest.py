@@ -43,6 +43,7 @@ def test_rounds_from_python(truth, encoder, monkeypatch, tmp_path, caplog):
     assert len([text for text in embedded if text not in TOPICS]) == len(truth)
     assert "moved" not in reports[1] and reports[3]["moved"] < 0.1 and reports[3]["random_samples"] >= 12
 
+    caplog.set_level("INFO", "bert_hf")
     model = bert_hf.classify(sheet, model_name_or_path=encoder, output_dir=tmp_path, max_steps=2, **CPU)
     assert (model.metrics["train_samples"], model.metrics["unlabelled_samples"]) == (160, len(truth) - 160)
     assert 16 <= model.metrics["random_samples"] < 40 and "picked at random" in caplog.text
