@@ -31,6 +31,8 @@ def quick_collections():
     """Trainer collects garbage in every run, which would walk through all that the libraries have imported."""
     gc.collect()
     gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)
