@@ -18,7 +18,7 @@ _ROOT = Path(__file__).parents[1]
 _BUNDLE = _ROOT / "build" / "gpu"
 _MOST_BYTES = 64 * 2**20  # of the bundle and the checkout together
 # The machine of docs/development.md lacks these, but for scikit-learn, which it has in a release without `alpha`.
-_WHEELS = ["datasets", "dill", "et_xmlfile", "evaluate", "multiprocess", "openpyxl", "scikit-learn"]
+_WHEELS = ["datasets", "dill", "et_xmlfile", "evaluate", "multiprocess", "openpyxl", "python-crfsuite", "scikit-learn"]
 _WHOLE_FILES = ["cornell/*", "imdb/train.csv*", "wnut17/train.conll*"]
 _UNLABELLED_REVIEWS = 16_000  # enough that the row `full` is timed within its first epoch
 

@@ -254,7 +254,7 @@ def tag(
     data: Any = None,
     *,
     output_dir: str | os.PathLike | None = None,
-    model_name_or_path: str | os.PathLike | None = None,
+    model_name_or_path: str | os.PathLike | Sequence[str | os.PathLike] | None = None,
     text_column_names: str | list[str] | None = None,
     label_column_name: str | None = None,
     test_file: Any = None,
@@ -272,16 +272,16 @@ def tag(
 ) -> TrainedModel:
     """Fine-tunes a tagger of words. The same call again resumes an unfinished run.
 
-    `model_name_or_path` and `output_dir` are needed. A keyword that is left at None is chosen for the run.
+    `output_dir` is needed. A keyword that is left at None is chosen for the run.
 
     Args:
-        data: A path, a DataFrame, a Dataset, a DatasetDict, or a list of dicts or of (words, tags) tuples.
+        data: A path, a DataFrame, a Dataset, a DatasetDict, or a list of dicts, (words, tags) or (text, spans).
             `validation_file` and `test_file` take the same.
         callbacks: `TrainerCallback`s, such as `EarlyStoppingCallback`.
         **flags: Any other flag of `bert-hf tag`, or field of `TrainingArguments`.
 
     Example:
-        >>> model = bert_hf.tag("train.conll", model_name_or_path="out", output_dir="tagger")
+        >>> model = bert_hf.tag("train.conll", output_dir="tagger")
         >>> model.predict("Ada lives in Kano.")["prediction"]
     """
     return _train("tag", TagArguments, **locals())

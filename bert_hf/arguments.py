@@ -77,7 +77,7 @@ class TrainingDataArguments(FileArguments):
 
     @property
     def named_models(self) -> list[str]:
-        """`model_name_or_path`, of which `classify` and `suggest` take several."""
+        """`model_name_or_path`, of which `classify`, `tag` and `suggest` take several."""
         given = getattr(self, "model_name_or_path", None) or []
         return [os.fspath(name) for name in ([given] if isinstance(given, str | os.PathLike) else given)]
 
@@ -155,6 +155,10 @@ class PretrainArguments(RunArguments):
 
 @dataclass(kw_only=True)
 class FineTuningArguments(RunArguments):
+    model_name_or_path: list[str] | None = flag(  # type: ignore[assignment]
+        "The folder or Hub model to start from, or several to choose among. By default a few small ones are compared."
+    )
+    word_path: bool | None = flag("Add a linear model of the words themselves, as far as it helps (default: true).")
     test_file: list[str] | None = flag("Scored once, with the saved model.")
     test_split_name: str | None = flag("The data set's split to score (default: test).")
 
@@ -163,8 +167,8 @@ class FineTuningArguments(RunArguments):
 class TagArguments(FineTuningArguments):
     """Fine-tune a tagger: named entities, or any other tag for each word."""
 
-    text_column_names: list[str] | None = flag("The column of words. In a CoNLL file its number (default: 1).")
-    label_column_name: str | None = flag("The column of tags. In a CoNLL file its number (default: the last).")
+    text_column_names: list[str] | None = flag("The column of words or texts. In a CoNLL file its number (default: 1).")
+    label_column_name: str | None = flag("The column of tags or spans. In a CoNLL file its number (default: the last).")
     tag_names: list[str] | None = flag("Where the tags are numbers, their names in order.")
     freeze_embeddings: bool | None = flag("Leave the token embeddings as they are (default: for a Hub encoder).")
 
@@ -173,11 +177,7 @@ class TagArguments(FineTuningArguments):
 class ClassifyArguments(LabelArguments, FineTuningArguments):
     """Fine-tune a text classifier. Recipe: sentiment."""
 
-    model_name_or_path: list[str] | None = flag(  # type: ignore[assignment]
-        "The folder or Hub model to start from, or several to choose among. By default a few small ones are compared."
-    )
     class_names: list[str] | None = flag("Classes as NAME or NAME=DESCRIPTION. They suffice without any labelled rows.")
-    word_path: bool | None = flag("Add a linear model of the token n-grams, as far as it helps (default: true).")
     unlabelled_file: list[str] | None = flag("Texts without labels. The model also learns from pseudo-labels for them.")
     max_unlabelled_samples: int | None = flag("Use a seeded subset of this many of those texts. 0 uses none.")
     teacher: str | None = flag("A trained classifier, whose answers the model learns to give.")

@@ -73,7 +73,7 @@ def _describe_tagged(reader: TaggedReader) -> dict[str, Any]:
         shown = zip(batch["words"][: _SHOWN_ROWS - len(first_rows)], batch["tags"], strict=False)
         first_rows += [_shortened(" ".join(map("/".join, zip(*row, strict=True)))) for row in shown]
     found = {"rows": rows, "words": counts.total(), "tag_counts": dict(counts.most_common())}
-    return found | {"skipped": dict(+reader.skipped), "first_rows": first_rows}
+    return found | {"skipped": dict(+reader.skipped), "notes": reader.learnt["notes"], "first_rows": first_rows}
 
 
 def _describe_examples(reader: ExampleReader, arguments: InspectArguments) -> dict[str, Any]:

@@ -21,10 +21,10 @@ from bert_hf.inference.scores import Scores, prefixed, shown
 from bert_hf.tasks.classification import metrics
 from bert_hf.tasks.classification.decisions import answers, has_label
 from bert_hf.tasks.classification.embedding import Embedder
-from bert_hf.tasks.classification.encoders import cached_folder, default_encoders
 from bert_hf.tasks.classification.labels import MULTI_LABEL
 from bert_hf.tasks.classification.sheet import Sheet
 from bert_hf.tasks.classification.suggestions import Guesser, choose, fit_guesser
+from bert_hf.tasks.encoders import cached_folder, default_encoders
 
 logger = logging.getLogger(__name__)
 _RANDOM_SHARE = 0.1

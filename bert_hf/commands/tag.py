@@ -6,7 +6,7 @@ from pathlib import Path
 from bert_hf.arguments import TagArguments
 from bert_hf.data.collators import PackingCollator
 from bert_hf.data.coverage import Coverage
-from bert_hf.errors import InputError, describe
+from bert_hf.errors import describe
 from bert_hf.hub.card import Summary, tagger_text
 from bert_hf.inference.scores import prefixed, score_table, scored_split, without_intervals
 from bert_hf.keywords import errors_naming
@@ -14,9 +14,12 @@ from bert_hf.runs.fit import check_flags, fit
 from bert_hf.runs.run import NOTHING_HELD_OUT, Results, Run, Trained
 from bert_hf.tasks import memory
 from bert_hf.tasks.fine_tuning import lines_on_seen_rows, mark_if_chosen, rows_scored
+from bert_hf.tasks.tagging.baseline import crf_answers
+from bert_hf.tasks.tagging.probe import choose_encoder
 from bert_hf.tasks.tagging.sentences import REPORT_FILES
-from bert_hf.tasks.tagging.start import TaggedData, starting_tagger, tagging_settings
+from bert_hf.tasks.tagging.start import TaggedData, starting_taggers, tagging_settings, take_up
 from bert_hf.tasks.tagging.tags import Tags
+from bert_hf.tasks.tagging.word_path import add_words, fit_words, weigh
 from bert_hf.tasks.tagging.words import WordTokenizer
 from bert_hf.training.evaluation import predict_logits
 from bert_hf.training.objectives import TagLoss
@@ -28,11 +31,9 @@ logger = logging.getLogger(__name__)
 def tag(arguments: TagArguments, callbacks: list | None = None) -> Results:
     """Trains, or resumes, and returns what `all_results.json` holds.
 
-    >>> tag(TagArguments(model_name_or_path="encoder", train_file=["train.conll"], output_dir="tagger"))
+    >>> tag(TagArguments(train_file=["train.conll"], output_dir="tagger"))
     """
     with Run(arguments, callbacks, _summarize, [*REPORT_FILES, memory.FILE]) as run:
-        if not run.arguments.model_name_or_path:
-            raise InputError("Name the encoder, such as --model_name_or_path google-bert/bert-base-cased.")
         data = run.processes.in_turn(lambda: TaggedData(run.arguments))
         if run.recognize(data.fingerprints):
             _train(run, data)
@@ -40,9 +41,11 @@ def tag(arguments: TagArguments, callbacks: list | None = None) -> Results:
 
 
 def _train(run: Run, data: TaggedData) -> None:
-    # 1. The splits, the model to start from, and each split's windows of tokens.
+    # 1. The splits, and a tagger on each encoder that is in question. Among several, the probe chooses.
     run.processes.in_turn(lambda: data.split(run))
-    model, tokenizer = run.processes.in_turn(lambda: starting_tagger(run, data))
+    start = choose_encoder(run, data, run.processes.in_turn(lambda: starting_taggers(run, data)))
+    take_up(run, start)
+    model, tokenizer = start.model, start.tokenizer
     tags, length = Tags(model.config.label_names, model.config.strict_bio), model.config.max_seq_length
     splits, tokenize = data.sentences(tags), WordTokenizer(tokenizer, length)
     rows = {split: sentences.tokenize(tokenize, split == "train") for split, sentences in splits.items()}
@@ -74,13 +77,29 @@ def _train(run: Run, data: TaggedData) -> None:
         ),
     )
 
-    # 4. The scores, beside those of remembering each word's tag.
-    scores, answers = trainer.training_figures | mark_if_chosen(run), {}
-    for split in sorted(splits.keys() & {"eval", "test"}):
-        sentences, logits = splits[split], predict_logits(run.runner(model), rows[split], tokenizer)
-        answers[split] = sentences.answers(logits)
-        scores |= prefixed(split, sentences.loss(logits) | sentences.score(answers[split]))
-        scores |= prefixed(f"{split}_baseline", sentences.score(sentences.remembered_from(splits["train"])))
+    scored = {split: splits[split] for split in ("eval", "test") if split in splits}
+    of_the_encoder = {split: predict_logits(run.runner(model), rows[split], tokenizer) for split in scored}
+
+    # 4. The word path. The held-out rows give its weight, so each is answered by the weights of the other folds.
+    logits = {}
+    if model.spelling and run.arguments.word_path is not False:
+        words = run.processes.on_main(lambda: fit_words(model, splits["train"]))
+        mix = run.processes.on_main(lambda: weigh(model, words, scored.get("eval"), of_the_encoder.get("eval")))
+        add_words(model, words, mix)
+        logits = {"eval": mix.logits} if mix.logits is not None else {}
+
+    # 5. The scores, beside those of the encoder alone and of a CRF.
+    scores, answers = trainer.training_figures | mark_if_chosen(run) | {"baseline": "crf"}, {}
+    of_a_crf = run.processes.on_main(lambda: crf_answers(splits["train"], list(scored.values())))
+    for (split, sentences), baseline in zip(scored.items(), of_a_crf, strict=True):
+        own = of_the_encoder[split]
+        if split not in logits:
+            logits[split] = sentences.tokenized.final_logits(model, own)
+        answers[split] = sentences.answers(logits[split])
+        scores |= prefixed(split, sentences.loss(own) | sentences.score(answers[split]))
+        scores |= prefixed(f"{split}_baseline", sentences.score(baseline))
+        if model.words:
+            scores |= prefixed(f"{split}_encoder", sentences.score(sentences.answers(own)))
 
     def write_reports(folder: Path) -> None:
         memory.write(folder, seen=data.seen)
@@ -93,12 +112,13 @@ def _train(run: Run, data: TaggedData) -> None:
 def _summarize(results: Results) -> Summary:
     if (split := scored_split(results)) is None:
         return Summary(lines_on_seen_rows(results))
-    models = {split: "this model", f"{split}_baseline": "each word's commonest tag"}
+    baseline = "a CRF on spelling" if "baseline" in results else "each word's commonest tag"  # in an earlier release
+    models = {split: "this model", f"{split}_encoder": "without its word path", f"{split}_baseline": baseline}
     metrics = {"precision": "precision", "recall": "recall", "f1": "F1", "accuracy": "accuracy"}
     lines = score_table(results, rows_scored(results, split), models, metrics) + lines_on_seen_rows(results)
     metric = "f1" if f"{split}_f1" in results else "accuracy"
     remark = (
-        "This model does no better than remembering each word's commonest tag. Try more epochs, more data, or an "
-        "encoder that knows this language or field."
+        f"This model does worse than {baseline}. Try more epochs, more data, or an encoder that "
+        "knows this language or field."
     )
-    return Summary(lines, [remark] if results[f"{split}_{metric}"] <= results[f"{split}_baseline_{metric}"] else [])
+    return Summary(lines, [remark] if results[f"{split}_{metric}"] < results[f"{split}_baseline_{metric}"] else [])

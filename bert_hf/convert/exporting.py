@@ -60,8 +60,8 @@ def _earlier_export(destination: Path, overwrite: bool) -> OwnFiles:
     return files
 
 
-def cuts_its_input(config: BertHFConfig) -> bool:
-    return head_of(config) == OF_TEXTS and config.max_seq_length is not None
+def takes_any_length(config: BertHFConfig) -> bool:
+    return config.whole_words or head_of(config) == OF_TEXTS and config.max_seq_length is not None
 
 
 def write_tokenizer(tokenizer: PreTrainedTokenizerBase, config: BertHFConfig, folder: Path) -> None:
@@ -70,7 +70,7 @@ def write_tokenizer(tokenizer: PreTrainedTokenizerBase, config: BertHFConfig, fo
     settings = json.loads(path.read_bytes()) | {"model_input_names": input_names(config)}
     if settings["tokenizer_class"] == "TokenizersBackend":
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"  # the name that older releases know too
-    if not cuts_its_input(config):
+    if not takes_any_length(config):
         settings["model_max_length"] = min(tokenizer.model_max_length, config.max_position_embeddings)
     write_json(path, settings)
 
@@ -105,7 +105,7 @@ def check(
     limit = config.longest_input or min(config.max_position_embeddings, 256)
     long = " ".join(f"The film runs for {minutes} minutes." for minutes in range(limit // 3 + 1))
     options = {"padding": True, "return_tensors": "pt", "verbose": False}
-    if not cuts_its_input(config):
+    if not takes_any_length(config):
         options |= {"truncation": True, "max_length": limit}
     exported_tokenizer = load_tokenizer(folder)
     largest = 0.0

@@ -37,14 +37,14 @@ from bert_hf.model.configuration_bert_hf import AUTO_CLASSES
 logger = logging.getLogger(__name__)
 
 _TOKEN_EMBEDDINGS = "encoder.embeddings.tokens.weight"
-_CLASSIFIER = ("head.", "classifier.", "words.")
+_CLASSIFIER = ("head.", "classifier.", "words.", "spelling.")
 _HEADS = ("mlm.", "nsp.", *_CLASSIFIER)
 _RESHAPED, _SURPLUS = "has other shapes than its config gives for", "has no place in its config for"
 _EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states")  # no command reads them, and no export has them
 HEAD_FIELDS = {
     "architectures", "id2label", "label2id", "problem_type", "pooling", "classifier_dropout", "max_seq_length",
     "truncation", "text_columns", "label_column", "keep_labels_apart", "target_mean", "target_scale", "threshold",
-    "max_windows", "stock_head", "strict_bio", "word_terms", "format_version",
+    "max_windows", "stock_head", "strict_bio", "word_terms", "format_version", "whole_words", "encoder_share",
 }  # fmt: skip
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from bert_hf.convert.configs import EXPORT_MARK, head_of, input_names
-from bert_hf.convert.exporting import check, copy_card, cuts_its_input, write_json, write_tokenizer
+from bert_hf.convert.exporting import check, copy_card, takes_any_length, write_json, write_tokenizer
 from bert_hf.convert.int8 import robust_layers
 from bert_hf.convert.loading import load_tokenizer, load_trained
 from bert_hf.convert.padded import OnnxModel, onnx_session, require_onnx
@@ -83,7 +83,8 @@ class _Int8Linear(nn.Module):
 
 def _trace(model: PreTrainedModel, output: str) -> Any:
     names = input_names(model.config)
-    width = 2 * model.config.window if model.config.window else 7  # a size of 1, as of one window, would be fixed
+    window = model.config.max_seq_length if model.config.whole_words else model.config.window
+    width = 2 * window if window else 7  # a size of 1, as of one window, would be fixed
     example = tuple(torch.ones(2, width, dtype=torch.long) for _ in names)
     exporter_log = logging.getLogger("torch.onnx")
     level = exporter_log.level
@@ -115,8 +116,8 @@ def _trace(model: PreTrainedModel, output: str) -> Any:
 def _usage(model: PreTrainedModel, output: str) -> str:
     texts = '["The first text."], ["The second text."]' if len(model.config.text_columns or ()) == 2 else '["A text."]'
     remark, options = "", ", truncation=True"
-    if cuts_its_input(model.config):
-        remark, options = " It cuts long texts itself: do not truncate them.", ""
+    if takes_any_length(model.config):
+        remark, options = " It takes texts of any length: do not truncate them.", ""
     return usage(
         f"An ONNX graph that returns `{output}`.{remark}",
         "import onnxruntime\nfrom transformers import AutoTokenizer\nfrom transformers.utils import cached_file",

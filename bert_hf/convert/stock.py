@@ -13,7 +13,7 @@ from transformers import AutoConfig, PreTrainedModel
 from bert_hf.convert.configs import EXPORT_MARK, KEPT_IN_EXPORTS, OF_TEXTS, OF_TOKENS, OUR_FIELDS, head_of
 from bert_hf.convert.exporting import check, copy_card, write_json, write_tokenizer
 from bert_hf.convert.families import CLASSIC_LAYOUT, FAMILIES, MODERN_LAYOUT, POSITIONS
-from bert_hf.convert.loading import from_weights, load_tokenizer, load_trained, quiet_transformers
+from bert_hf.convert.loading import from_weights, load_tokenizer, load_trained, model_file, quiet_transformers
 from bert_hf.errors import InputError
 from bert_hf.hub.card import MASK_FILLING, classifier_text, pipeline_usage, tagger_text, usage
 from bert_hf.model import BertHFConfig, BertHFModel
@@ -34,6 +34,7 @@ def export_stock(name: str, folder: Path) -> tuple[str, float]:
     if getattr(model, "nsp", None) is not None and stock_type(model.config) != "bert":
         logger.warning("Stock ModernBERT has no next-sentence head, so the export leaves it out.")
         model.nsp = None
+    own_score = _without_whole_words(model, name) if model.config.whole_words else ""
     ids = dict.fromkeys(("bos_token_id", "cls_token_id"), tokenizer.cls_token_id)
     ids |= dict.fromkeys(("eos_token_id", "sep_token_id"), tokenizer.sep_token_id)
     stock = to_stock(model, **ids, **EXPORT_MARK)
@@ -49,10 +50,29 @@ def export_stock(name: str, folder: Path) -> tuple[str, float]:
     else:
         texts = {OF_TEXTS: classifier_text(model.config, ", truncation=True"), OF_TOKENS: tagger_text(model.config)}
         how = pipeline_usage(texts.get(str(head), MASK_FILLING), own_code=False)
-    copy_card(name, folder, how)
+    copy_card(name, folder, f"{how}\n\n{own_score}" if own_score else how, keeps_scores=not own_score)
     outputs = 1 if isinstance(model, BertHFModel) else None  # a bare stock encoder also returns its pooler's output
     difference = check(model, tokenizer, folder, lambda batch: stock(**batch).to_tuple()[:outputs], head == OF_TEXTS)
     return type(stock).__name__, difference
+
+
+def _without_whole_words(model: PreTrainedModel, name: str) -> str:
+    """Leaves a tagger its encoder and head. If it had a word path, returns what the export's card must say of that."""
+    had_words, model.spelling, model.words = bool(model.words), None, None
+    model.config.update({"whole_words": False, "word_terms": 0})
+    if not had_words:
+        return ""
+    said = "A stock class has no word path, so this export leaves it out."
+    results = json.loads(Path(file).read_bytes()) if (file := model_file(name, "all_results.json")) else {}
+    split = next((split for split in ("test", "eval") if f"{split}_encoder_accuracy" in results), None)
+    if split:
+        metric = "f1" if f"{split}_f1" in results else "accuracy"
+        said += (
+            f" Its own {split}_{metric} is {results[f'{split}_encoder_{metric}']:.1%}, where its source has "
+            f"{results[f'{split}_{metric}']:.1%}."
+        )
+    logger.warning("%s", said)
+    return said
 
 
 def _write_for_servers(config: BertHFConfig, folder: Path) -> None:

@@ -49,7 +49,7 @@ def _old_pieces(old: PreTrainedTokenizerBase, new: PreTrainedTokenizerBase, toke
         spelling = new_spellings[token]
         if token in roles:
             return [roles[token]]
-        if spelling in by_spelling:
+        if spelling and spelling in by_spelling:
             return [by_spelling[spelling]]
         if "\ufffd" in spelling:  # a part of a character's bytes, which only a tokenizer of the same kind has
             same = backend.token_to_id(new.convert_ids_to_tokens(token))

@@ -15,7 +15,7 @@ from bert_hf.errors import WriteError
 from bert_hf.files.atomic import atomic_write, remove_unfinished_writes
 from bert_hf.files.own_files import file_hash
 
-_VERSION = 6  # raise it when the same inputs come to be read or prepared differently
+_VERSION = 7  # raise it when the same inputs come to be read or prepared differently
 _BATCH_BYTES = 2_000_000
 
 

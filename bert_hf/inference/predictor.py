@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -52,6 +52,7 @@ class Predictor(ABC):
     """Each task has its own kind. `columns` names the one or two columns of text that the model reads."""
 
     model_class: ClassVar[type]
+    gives_offsets = False  # into the texts, which must then be read just as they were written
     may_read_pairs = False  # the model does not say if it reads texts or pairs, so what it is given decides
 
     def __init__(self, model: Any, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -126,6 +127,7 @@ class Predictor(ABC):
         self, source: Source, named: Sequence[str] | None, options: AnswerOptions
     ) -> Iterator[tuple[Columns, Columns]]:
         """Each batch of rows, and its answers. `named` are the columns of text, if the user chose them."""
+        source = replace(source, keeps_line_ends=self.gives_offsets)
         table = open_table(source, named or self.model.config.text_columns or ())
         columns = find_text_columns(table, named, self.columns, self.column_count(named))
         return self._answer_batches(table.batches(), columns, options)

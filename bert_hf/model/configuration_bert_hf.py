@@ -15,7 +15,7 @@ if [*map(int, transformers.__version__.split(".")[:2])] < [*map(int, LEAST_TRANS
 from huggingface_hub.dataclasses import strict  # noqa: E402
 from transformers import PreTrainedConfig  # noqa: E402
 
-FORMAT_VERSION = 2  # only a model with a word path has it, so that earlier releases still open the others
+FORMAT_VERSION = 2  # only a model with a word path or whole words has it: earlier releases still open the others
 AUTO_CLASSES = {
     "AutoModel": "BertHFModel",
     "AutoModelForMaskedLM": "BertHFForMaskedLM",
@@ -73,7 +73,7 @@ class BertHFConfig(PreTrainedConfig):
     pooling: Literal["last4", "last4_mean", "cls", "mean"] = "last4"
     # The layer that this stock family's classifier has before its last one. RoBERTa's is BERT's.
     stock_head: Literal["bert", "distilbert", "modernbert"] | None = None
-    word_terms: int = 0  # the n-grams that a classifier's word path knows; 0 if it has none
+    word_terms: int = 0  # the n-grams that a word path knows; 0 if it has none
     threshold: float | int = 0.5  # with several labels a text, the probability above which one is given
     classifier_dropout: float | int = 0.0
     # With these set, the classifier shortens its own input, so that every caller gets the same answer. A tagger does
@@ -89,6 +89,8 @@ class BertHFConfig(PreTrainedConfig):
     label_column: str | None = None
     keep_labels_apart: bool = False
     strict_bio: bool = False  # a tagger that learned that each entity starts with a B, as many stock ones did not
+    whole_words: bool = False  # a tagger whose `forward` reads any length, and answers for whole words and entities
+    encoder_share: float | int = 1.0  # of a tagger's logits, beside its word path
 
     pad_token_id: int | None = 0
     sep_token_id: int | None = None

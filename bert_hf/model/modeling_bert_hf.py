@@ -36,8 +36,9 @@ from .packed import group_means, packed_batch, positions_in_samples, token_owner
 from .padding import first_states, text_starts
 from .pairs import packed_differences, padded_differences
 from .truncation import truncate
-from .windows import in_windows
+from .windows import in_overlapping_windows, in_windows
 from .word_path import WordPath
+from .word_tags import Spelling, WholeWords
 
 
 def _given(**inputs: Tensor | None) -> dict[str, Tensor]:
@@ -57,7 +58,14 @@ class BertHFPreTrainedModel(PreTrainedModel):
     accepts_loss_kwargs = False  # losses are means over the batch, so a plain Trainer must scale them itself
     _supports_sdpa = True
     _no_split_modules = ["Block"]
-    _keys_to_ignore_on_load_unexpected = [r"^mlm\.", r"^nsp\.", r"^head\.", r"^classifier\.", r"^words\."]
+    _keys_to_ignore_on_load_unexpected = [
+        r"^mlm\.",
+        r"^nsp\.",
+        r"^head\.",
+        r"^classifier\.",
+        r"^words\.",
+        r"^spelling\.",
+    ]
 
     @property
     def reads_packed(self) -> bool:
@@ -430,14 +438,25 @@ class BertHFForSequenceClassification(BertHFPreTrainedModel):
 
 
 class BertHFForTokenClassification(BertHFPreTrainedModel):
-    """The encoder with a label for each token. For a packed batch, `logits` is [1, labelled tokens, labels]."""
+    """The encoder with a label for each token. For a packed batch, `logits` is [1, labelled tokens, labels].
+
+    With `config.whole_words`, a padded batch may be of any length. Its logits have the word path in them, and the
+    likeliest tags form whole words and whole entities. The loss, and all logits in training, are the encoder's own.
+    """
 
     def __init__(self, config: BertHFConfig) -> None:
         super().__init__(config)
         self.encoder = BertHFModel(config)
         self.head = StockHead(config) if config.stock_head else nn.Identity()
         self.classifier = nn.Linear(config.hidden_size, config.num_labels)
+        self.spelling = Spelling(config) if config.whole_words else None
+        self.words = WordPath(config) if config.word_terms else None
         self.post_init()
+
+    def with_word_path(self, logits: Tensor, words: WholeWords) -> Tensor:
+        """Both logits are flat, [tokens, labels]."""
+        of_words = self.words.look_up(words.terms())[words.of_token] if self.words else 0
+        return self.config.encoder_share * logits.float() + of_words
 
     def _tag(self, states: Tensor) -> Tensor:
         return self.classifier(dropout(self.head(states), self.config.classifier_dropout if self.training else 0.0))
@@ -463,6 +482,22 @@ class BertHFForTokenClassification(BertHFPreTrainedModel):
                 raise ValueError("To pack rows for a tagger, give each token a label, and -100 to the special ones.")
             logits = self.tag_packed(batch)[None]
             return TokenClassifierOutput(loss=token_loss(logits, labels), logits=logits)
-        encoded = self.encoder(input_ids, attention_mask, token_type_ids, return_dict=True, **kwargs)
-        logits = self._tag(encoded.last_hidden_state)
-        return TokenClassifierOutput(token_loss(logits, labels), logits, encoded.hidden_states, encoded.attentions)
+        optional = {name: kwargs.pop(name, None) for name in ("position_ids", "inputs_embeds")}
+        inputs = _given(input_ids=input_ids, attention_mask=attention_mask, token_type_ids=token_type_ids, **optional)
+        if self.spelling is None or self.training:
+            encoded = self.encoder(**inputs, return_dict=True, **kwargs)
+            logits = self._tag(encoded.last_hidden_state)
+            return TokenClassifierOutput(token_loss(logits, labels), logits, encoded.hidden_states, encoded.attentions)
+        if input_ids is None:
+            raise ValueError("This tagger finds its words by their token ids. Pass input_ids beside inputs_embeds.")
+        mask, window = inputs.setdefault("attention_mask", torch.ones_like(input_ids)), self.config.max_seq_length
+        places = None
+        if window and (torch.compiler.is_exporting() or mask.shape[1] > window):
+            inputs.pop("position_ids", None)  # each window counts its own
+            inputs, places = in_overlapping_windows(inputs, window)
+        encoded = self.encoder(**inputs, return_dict=True, **kwargs)
+        own = self._tag(encoded.last_hidden_state)
+        own = own if places is None else own.flatten(0, 1)[places]  # [rows, width, labels]
+        words = self.spelling(input_ids.flatten(), mask.flatten())
+        logits = words.decode(self.with_word_path(own.flatten(0, 1), words), self.config).view(own.shape)
+        return TokenClassifierOutput(token_loss(own, labels), logits, encoded.hidden_states, encoded.attentions)

@@ -1,6 +1,7 @@
 """The word path: a sparse linear layer over a text's tokens and hashed pairs of them, added to a classifier's logits.
 
-It reads the text before any cut, and it knows words that the encoder does not. Its weights are buffers: they are fitted
+A tagger's has the terms of word_tags.py. It reads the text before any cut,
+and it knows words that the encoder does not. Its weights are buffers: they are fitted
 apart from the encoder, and training leaves them as they are.
 """
 
@@ -17,11 +18,15 @@ _IN_BOTH, _OVERLAP = 2, 3  # a term is 4 * hash + (0: in the first text alone; 1
 _OVERLAP_WEIGHT = 3.0
 
 
+def hashed(first: Tensor, second: Tensor) -> Tensor:
+    return ((first + 1) * _BASE + second + 1) % _PRIME
+
+
 def text_terms(input_ids: Tensor, mask: Tensor, config: BertHFConfig) -> tuple[Tensor, Tensor]:
     """Each row's terms and their values, both [rows, places]. A term counts once, and spare places have the value 0."""
     is_real = (mask != 0) & (mask.long().cumsum(1) <= MOST_TOKENS)
     ids = input_ids.long() * is_real
-    bigrams = ((_shifted(ids) + 1) * _BASE + ids + 1) % _PRIME  # each stands at its second token
+    bigrams = hashed(_shifted(ids), ids)  # each stands at its second token
     terms, reads_pairs = 4 * torch.cat([ids + 1, bigrams], 1), len(config.text_columns or ()) == 2
     if reads_pairs:
         terms = terms + _shifted((ids == config.sep_token_id) * is_real.long()).cumsum(1).clamp(max=1).repeat(1, 2)
@@ -55,8 +60,11 @@ class WordPath(nn.Module):
         self.weight = nn.Buffer(torch.zeros(config.word_terms, config.num_labels))
 
     def forward(self, input_ids: Tensor, mask: Tensor) -> Tensor:
-        """[rows, labels]. The rows may be padded on either side."""
-        terms, values = text_terms(input_ids, mask, self.config)
+        """A classifier's logits, [rows, labels]. The rows may be padded on either side."""
+        return self.look_up(*text_terms(input_ids, mask, self.config))
+
+    def look_up(self, terms: Tensor, values: Tensor | float = 1.0) -> Tensor:
+        """[rows, labels], from [rows, terms]. A term that is not known adds nothing."""
         terms = terms.int()
         exports = torch.compiler.is_exporting()  # ONNX has neither searchsorted nor a quick embedding_bag
         places = self._bisect(terms) if exports else torch.searchsorted(self.terms, terms)

@@ -13,7 +13,8 @@ from transformers import AutoTokenizer, pipeline
 import bert_hf
 from bert_hf.cli import main
 from bert_hf.errors import InputError, RunStopped
-from bert_hf.tasks.classification import encoders, probe
+from bert_hf.tasks import encoders
+from bert_hf.tasks.classification import probe
 from bert_hf.tasks.classification.class_names import class_texts
 from bert_hf.tasks.classification.labels import SINGLE_LABEL, Labels
 from bert_hf.tasks.classification.mixing import mix

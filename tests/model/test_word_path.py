@@ -9,7 +9,8 @@ from bert_hf.data.ragged import Samples, flatten, padded
 from bert_hf.data.rows import TokenizedRows
 from bert_hf.inference.runner import Runner
 from bert_hf.model.word_path import text_terms
-from bert_hf.tasks.classification.words import Words, term_values
+from bert_hf.tasks.classification.words import term_values, word_logits
+from bert_hf.tasks.word_weights import WordWeights
 from bert_hf.training.evaluation import predict_logits
 from tests.support import tiny_model
 
@@ -35,7 +36,7 @@ def with_words(texts, pairs, **fields):
     model = tiny_model(BertHFForSequenceClassification, num_labels=3, text_columns=columns, **fields)
     rows = TokenizedRows.of({"input_ids": texts}, SEP).cut_for(model.config)
     terms = np.unique(term_values(rows, model.config).col)[::2].astype(np.int32)
-    words = Words(terms, np.random.default_rng(0).normal(size=(len(terms), 3)).astype(np.float32))
+    words = WordWeights(terms, np.random.default_rng(0).normal(size=(len(terms), 3)).astype(np.float32))
     return model, rows, words
 
 
@@ -80,7 +81,7 @@ def test_two_word_paths_add_up_and_one_of_no_weight_is_not_saved():
     first.add_to(model, 1)
     second.add_to(model, 2)
     expected = first.logits(rows, model.config) + 2 * second.logits(rows, model.config)
-    np.testing.assert_allclose(Words.of(model).logits(rows, model.config), expected, atol=1e-5)
+    np.testing.assert_allclose(word_logits(WordWeights.of(model), rows, model.config), expected, atol=1e-5)
     assert model.config.format_version == 2  # which an earlier release refuses, where it would drop the words
     with pytest.raises(ValueError, match="Pass input_ids beside inputs_embeds"):
         model(inputs_embeds=torch.zeros(1, 3, 32))

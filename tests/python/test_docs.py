@@ -6,7 +6,7 @@ import shutil
 import pandas as pd
 import pytest
 
-from bert_hf.tasks.classification import encoders
+from bert_hf.tasks import encoders
 from tests.support import ROOT
 
 

@@ -1,9 +1,11 @@
 """The rows of a CSV or TSV file."""
 
 import csv
+import io
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 
 from bert_hf.errors import InputError
@@ -15,7 +17,7 @@ from bert_hf.files.reading.shard import Row, batched
 DELIMITERS = "\t;,|"
 
 
-def delimited_rows(path: Path, encoding: str | None) -> Callable[[], Iterator[Row]]:
+def delimited_rows(path: Path, encoding: str | None, keeps_line_ends: bool = False) -> Callable[[], Iterator[Row]]:
     """Every row, those above the header too, numbered by the line on which it starts."""
     csv.field_size_limit(MAX_CHARACTERS)
     first_batch = next(batched([line] for line in read_lines(path, encoding)), [])
@@ -25,8 +27,11 @@ def delimited_rows(path: Path, encoding: str | None) -> Callable[[], Iterator[Ro
     spaced = delimiter != "\t" and f"{delimiter} " in next((line for line in start if delimiter in line), "")
 
     def rows() -> Iterator[Row]:
+        lines: Iterable[str] = (line + "\n" for line in read_lines(path, encoding, "" if keeps_line_ends else None))
+        if keeps_line_ends:  # a lone \r ends a line too
+            lines = chain.from_iterable(io.StringIO(line, newline="") for line in lines)
         reader = csv.reader(
-            (line + "\n" for line in read_lines(path, encoding)),
+            lines,
             delimiter=delimiter,
             quoting=csv.QUOTE_NONE if plain_quotes else csv.QUOTE_MINIMAL,
             skipinitialspace=spaced,

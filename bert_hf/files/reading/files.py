@@ -62,13 +62,13 @@ def reporting_read_errors(path: Path, *faults: type[Exception]) -> Iterator[None
 
 
 @contextmanager
-def _open_text(path: Path, encoding: str | None) -> Iterator[io.TextIOWrapper]:
-    """Every line end is read as `\\n`. A byte that is no text becomes a surrogate, by which its line is found."""
+def _open_text(path: Path, encoding: str | None, newline: str | None = None) -> Iterator[io.TextIOWrapper]:
+    """`newline` is that of `open`. A byte that is no text becomes a surrogate, by which its line is found."""
     decompress = COMPRESSIONS.get(path.suffix.lower())
     with reporting_read_errors(path), path.open("rb") as file:
         stream = io.BufferedReader(decompress(file, "rb")) if decompress else file
         declared = json.detect_encoding(stream.peek(3)[:3])  # given three bytes, it reads only a byte-order mark
-        with io.TextIOWrapper(stream, encoding or declared, errors="surrogateescape") as text:
+        with io.TextIOWrapper(stream, encoding or declared, errors="surrogateescape", newline=newline) as text:
             try:
                 yield text
             except UnicodeError as error:  # UTF-16 and its like have faults that no surrogate stands for
@@ -95,7 +95,7 @@ def is_binary(path: Path, encoding: str | None) -> bool:
     return start.startswith("%PDF-") or len(_CONTROL_CHARACTER.findall(start)) > 2 + len(start) / 50
 
 
-def text_blocks(path: Path, encoding: str | None) -> Iterator[str]:
+def text_blocks(path: Path, encoding: str | None, newline: str | None = None) -> Iterator[str]:
     """The text of a file in pieces."""
     if is_binary(path, encoding):
         raise InputError(
@@ -104,7 +104,7 @@ def text_blocks(path: Path, encoding: str | None) -> Iterator[str]:
             "utf-16-le)."
         )
     line = 1
-    with _open_text(path, encoding) as text:
+    with _open_text(path, encoding, newline) as text:
         while block := text.read(BLOCK_SIZE):
             try:
                 block.encode()  # the fastest way to find a surrogate
@@ -122,10 +122,10 @@ def _wrong_encoding(place: str, encoding: str | None) -> InputError:
     )
 
 
-def line_blocks(path: Path, encoding: str | None) -> Iterator[list[str]]:
+def line_blocks(path: Path, encoding: str | None, newline: str | None = None) -> Iterator[list[str]]:
     """The lines of a file in lists, without line ends or byte-order marks. U+0085 and U+2028 end no line."""
     count, unfinished = 0, ""
-    for text in text_blocks(path, encoding):
+    for text in text_blocks(path, encoding, newline):
         # Files that were joined with `cat` have a byte-order mark each.
         lines = (unfinished + text).removeprefix("\ufeff").replace("\n\ufeff", "\n").split("\n")
         if len(lines[0]) > MAX_CHARACTERS:
@@ -137,8 +137,8 @@ def line_blocks(path: Path, encoding: str | None) -> Iterator[list[str]]:
         yield [unfinished]
 
 
-def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
-    return chain.from_iterable(line_blocks(path, encoding))
+def read_lines(path: Path, encoding: str | None, newline: str | None = None) -> Iterator[str]:
+    return chain.from_iterable(line_blocks(path, encoding, newline))
 
 
 def too_long(path: Path, row: int) -> InputError:

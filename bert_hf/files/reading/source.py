@@ -31,6 +31,7 @@ class Source:
     output_dir: str | None = None  # not data, even where it stands in a data folder
     in_memory: InMemory | None = None
     streaming: bool = False  # the Hub data set is not downloaded, and only `stream_corpus` can read it
+    keeps_line_ends: bool = False  # within a CSV file's cells. Otherwise each is read as \n
 
     def __post_init__(self) -> None:
         if sum(map(bool, (self.files, self.dataset_name, self.in_memory))) != 1:

@@ -143,7 +143,7 @@ def _table_file(source: Source, path: Path, expected: Sequence[str]) -> Shard:
     if suffix in PARQUET_SUFFIXES:
         return parquet_shard(path)
     is_sheet = suffix in WORKBOOK_SUFFIXES
-    rows = (lambda: workbook_rows(path)) if is_sheet else delimited_rows(path, source.encoding)
+    rows = (lambda: workbook_rows(path)) if is_sheet else delimited_rows(path, source.encoding, source.keeps_line_ends)
     return headed_shard(str(path), rows, source.column_names, expected, is_sheet)
 
 

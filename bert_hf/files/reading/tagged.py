@@ -1,7 +1,10 @@
-"""Sentences with a tag for each word: CoNLL files, and tables whose cells are lists."""
+"""Sentences with a tag for each word: CoNLL files, tables whose cells are lists, and texts with spans."""
 
+import logging
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +19,10 @@ from bert_hf.files.reading.files import JSON_SUFFIXES, PARQUET_SUFFIXES, TABLE_S
 from bert_hf.files.reading.names import hints_at_labels, name_key, name_words
 from bert_hf.files.reading.shard import LABEL_FLAG, TEXT_FLAG, RepeatedHeader, Shard, column_batches
 from bert_hf.files.reading.source import Source
+from bert_hf.files.reading.spans import SpanReader, has_spans, is_unlabelled, span_columns, text_of
 from bert_hf.files.reading.tables import open_shard
 
+logger = logging.getLogger(__name__)
 NO_TAG = ("-100", "-100.0")  # for a word that is read, and neither learned nor scored
 _LONGEST_SENTENCE = 200
 _WORD_NAMES = ("tokens", "words", "text", "sentence")
@@ -31,6 +36,8 @@ def read_tagged(source: Source, word_columns: Sequence[str] | None, tag_column: 
         raise InputError(f"Tagging reads one column of words: give one name to {TEXT_FLAG}.")
     options = ["tagged", word_column, tag_column]
     found = cached_rows(source, options, lambda: TaggedReader(source, word_column, tag_column))
+    for note in found.pop("notes"):
+        logger.warning("%s", note)
     return Texts(**found, file_names=[str(origin) for origin in source.origins()])
 
 
@@ -39,10 +46,9 @@ def looks_tagged(source: Source) -> bool:
     origin = source.origins()[0]
     if isinstance(origin, Path) and origin.is_file() and format_suffix(origin) not in JSON_SUFFIXES + PARQUET_SUFFIXES:
         return is_conll(origin, source.encoding)
-    sample = open_shard(source, origin, ()).sample
-    return "text" not in sample and any(
-        isinstance(sample[name][0], list) for name in sample.keys() & {"tokens", "words"}
-    )
+    shard = open_shard(source, origin, ())
+    has_words = any(isinstance(shard.sample[name][0], list) for name in shard.sample.keys() & {"tokens", "words"})
+    return has_words and "text" not in shard.sample or any(map(has_spans, chain(*shard.sample.values())))
 
 
 class TaggedReader(Reader):
@@ -51,12 +57,9 @@ class TaggedReader(Reader):
     )
 
     def __init__(self, source: Source, word_column: str | None, tag_column: str | None) -> None:
-        super().__init__(source)
-        self.word_column, self.tag_column, self.learnt = (
-            word_column,
-            tag_column,
-            {"file_ends": [], "document_starts": []},
-        )
+        super().__init__(replace(source, keeps_line_ends=True))
+        self.word_column, self.tag_column, self._spans = word_column, tag_column, SpanReader()
+        self.learnt = {"file_ends": [], "document_starts": []}
 
     def batches(self) -> Iterator[dict[str, list[Any]]]:
         return column_batches(self.schema.names, self._rows())
@@ -85,6 +88,7 @@ class TaggedReader(Reader):
                     count += 1
                     yield " ".join(words), words, tags, number
             self.learnt["file_ends"].append(count)
+        self.learnt["notes"] = self._spans.notes()
         if not count:
             raise InputError(f"{self.source}: no row has words.")
 
@@ -93,6 +97,16 @@ class TaggedReader(Reader):
 
     def _of_a_table(self, origin: Path | Source) -> Iterator[Sentence]:
         shard = open_shard(self.source, origin, [name for name in (self.word_column, self.tag_column) if name])
+        has_tags = not self.tag_column and shard.find("tokens") is not None and shard.find("ner_tags") is not None
+        if not has_tags and (columns := span_columns(shard, self.word_column, self.tag_column)):
+            for number, cells in shard.accepted_rows(self.skipped, columns):
+                place = f"{shard.name}, row {number}"
+                if is_unlabelled(shard, cells, columns[1]):
+                    self.skipped["tasks that were not labelled"] += 1
+                else:
+                    text = text_of(place, cells[columns[0]], self.word_column)
+                    yield from self._spans.sentences(place, number, text, cells[columns[1]])
+            return
         if _has_a_word_a_row(shard):
             yield from tagged_sentences(shard.name, _word_rows(shard), self.word_column, self.tag_column, shard.columns)
             return

@@ -18,7 +18,8 @@ from bert_hf.tasks.classification.labels import REGRESSION
 from bert_hf.tasks.classification.probe import WORD_UNIT, Probe
 from bert_hf.tasks.classification.reports import Scored
 from bert_hf.tasks.classification.start import Candidate
-from bert_hf.tasks.classification.words import Words, fit_words
+from bert_hf.tasks.classification.words import fit_words, word_logits
+from bert_hf.tasks.word_weights import WordWeights
 from bert_hf.training.evaluation import predict_features
 
 FILE = "doubtful_labels.csv"
@@ -37,7 +38,7 @@ def check_other_rows(run: Run, data: LabelledData, start: Candidate, probe: Prob
     if not len(others):
         return {"rows": others.numbers, "logits": probe.logits[:0]}
     outputs = probe.head(predict_features(run.runner(start.model, shared=False), others, start.tokenizer))
-    outputs += probe.weights[0] * Words.of(start.model).logits(others, config)
+    outputs += probe.weights[0] * word_logits(WordWeights.of(start.model), others, config)
     if probe.weights[1]:
         words = fit_words(replace(rows, numbers=probe.rows), config, data.weights)
         outputs += WORD_UNIT * probe.weights[1] * words.logits(others, config)

@@ -16,7 +16,8 @@ from bert_hf.tasks.classification.labels import REGRESSION
 from bert_hf.tasks.classification.mixing import mix
 from bert_hf.tasks.classification.probe import WORD_UNIT, Probe
 from bert_hf.tasks.classification.reports import Scored
-from bert_hf.tasks.classification.words import Words, fit_words
+from bert_hf.tasks.classification.words import fit_words, word_logits
+from bert_hf.tasks.word_weights import WordWeights
 from bert_hf.training.evaluation import predict_logits
 from bert_hf.training.objectives import LabelLoss
 
@@ -38,7 +39,7 @@ class Finisher:
         probe, is_calibrated = self.probe, self.calibrator.is_on and len(self.probe.labels) > 0
         if is_calibrated or probe.weights[1]:
             matching = probe.matching(self._outputs(model, replace(self.rows["train"], numbers=probe.sample)))
-            words = self._words(model, trained_on) if probe.weights[1] else Words.none(model.config)
+            words = self._words(model, trained_on) if probe.weights[1] else WordWeights.none(model.config)
             self._join(model, matching, words, probe.weights[1])
         if is_calibrated:
             self.calibrator.fit(probe.logits, probe.labels).save_in(model)
@@ -52,7 +53,7 @@ class Finisher:
         logits, stays_frozen = in_users_units(outputs[0], config), False
         if (frozen is not None or self.data.uses_words) and not self.data.replays:
             words = self._words(model, trained_on)
-            parts = [np.stack([found, WORD_UNIT * words.logits(rows, config)], -1) for found in outputs]
+            parts = [np.stack([found, WORD_UNIT * word_logits(words, rows, config)], -1) for found in outputs]
             # The words were worth more beside the frozen encoder than they are likely to be now.
             prior, folds = np.array([1, self.probe.weights[1] / 2]), np.arange(len(rows)) % FOLDS
             mixed = mix(parts, held_out.labels, folds, prior, self.objective, model)
@@ -68,7 +69,7 @@ class Finisher:
         calibration, logits = self.calibrator.cross_fit(logits, held_out.labels)
         return Scored(config, held_out, logits, calibration.threshold), stays_frozen
 
-    def _join(self, model: Classifier, of_the_head: Calibration, words: Words, weight: float) -> None:
+    def _join(self, model: Classifier, of_the_head: Calibration, words: WordWeights, weight: float) -> None:
         """With --calibrate false, a classifier's own logits stay as they are, and the words' are sized to suit."""
         if not self.calibrator.is_on and model.config.problem_type != REGRESSION:
             of_the_head, weight = Calibration(), weight / of_the_head.scale
@@ -79,7 +80,7 @@ class Finisher:
     def _outputs(self, model: Classifier, rows: TokenizedRows) -> np.ndarray:
         return in_heads_units(predict_logits(self.run.runner(model), rows, self.tokenizer), model.config)
 
-    def _words(self, model: Classifier, trained_on: TokenizedRows) -> Words:
+    def _words(self, model: Classifier, trained_on: TokenizedRows) -> WordWeights:
         if not self.data.uses_words:
-            return Words.none(model.config)
+            return WordWeights.none(model.config)
         return self.run.processes.on_main(lambda: fit_words(trained_on, model.config, self.data.weights))

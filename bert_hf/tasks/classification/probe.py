@@ -31,8 +31,9 @@ from bert_hf.tasks.classification.replay import replayed_rows
 from bert_hf.tasks.classification.reports import Scored
 from bert_hf.tasks.classification.rows import ClassifierTokenizer, Split
 from bert_hf.tasks.classification.start import Candidate, take_up
-from bert_hf.tasks.classification.words import WordCounts, Words
+from bert_hf.tasks.classification.words import WordCounts, word_logits
 from bert_hf.tasks.fine_tuning import seen_earlier
+from bert_hf.tasks.word_weights import WordWeights
 from bert_hf.training.evaluation import predict_features
 from bert_hf.training.fast.costs import flops_per_token
 from bert_hf.training.objectives import LabelLoss
@@ -178,7 +179,7 @@ def _evidence(
     inputs, labels = np.concatenate([features, replayed[0]]), np.concatenate([labels, replayed[1]])
     kept = Head(*(values * candidate.keeps_head for values in astuple(Head.of(model))))
     offsets = kept(inputs)
-    offsets[: len(rows)] += Words.of(model).logits(rows, config)
+    offsets[: len(rows)] += word_logits(WordWeights.of(model), rows, config)
     of_names = features[:0]
     if any(data.class_texts):
         texts = ClassifierTokenizer(tokenizer, config).texts([list(filter(None, data.class_texts))])

@@ -16,7 +16,8 @@ from bert_hf.runs.run import Run
 from bert_hf.tasks.classification.decisions import as_targets, in_users_units
 from bert_hf.tasks.classification.heads import Head
 from bert_hf.tasks.classification.labels import SINGLE_LABEL
-from bert_hf.tasks.classification.words import Words
+from bert_hf.tasks.classification.words import word_logits
+from bert_hf.tasks.word_weights import WordWeights
 from bert_hf.training.evaluation import predict_features
 
 # Many classes are subjects or intents, and neighbours share those. Two or three, such as moods, cut across the
@@ -31,7 +32,7 @@ def pseudo_label(run: Run, folder: Path, texts: TokenizedRows, topics: dict[str,
     """For `with_soft_labels`, from the classifier in `folder`. `topics` is what `ask_topics` gave."""
     model = load_model(BertHFForSequenceClassification, folder, new_head=False)
     features, config = predict_features(run.runner(model, shared=False), texts, load_tokenizer(folder)), model.config
-    outputs = Head.of(model)(features) + Words.of(model).logits(texts, config)
+    outputs = Head.of(model)(features) + word_logits(WordWeights.of(model), texts, config)
     targets = as_targets(in_users_units(outputs, config), config.problem_type)
     if config.problem_type != SINGLE_LABEL:
         return {"unlabelled": targets}

@@ -25,10 +25,10 @@ from bert_hf.tasks.classification import defaults
 from bert_hf.tasks.classification.class_names import with_given_names
 from bert_hf.tasks.classification.data import LabelledData
 from bert_hf.tasks.classification.decisions import problem_type_of
-from bert_hf.tasks.classification.encoders import cached_folder, default_encoders
 from bert_hf.tasks.classification.labels import REGRESSION, SINGLE_LABEL, Labels
 from bert_hf.tasks.classification.rows import ClassifierTokenizer, tokenizer_for_classifier
 from bert_hf.tasks.configs import checked_length, own_tokenizer, usual_length
+from bert_hf.tasks.encoders import candidates, default_encoders, record_choice
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ class Candidate:
 def starting_classifiers(run: Run, data: LabelledData) -> list[Candidate]:
     """One for each encoder that is compared, or for the one that a resumed run has chosen. This also splits `data`."""
     arguments: ClassifyArguments = run.arguments
-    names, chosen = arguments.named_models, run.choices.values.get("encoder")
+    names = arguments.named_models
     saved = load_config(run.start.checkpoint) if run.start.checkpoint else None
 
     # A head is kept only from a model that has no rivals.
@@ -67,26 +67,13 @@ def starting_classifiers(run: Run, data: LabelledData) -> list[Candidate]:
     has_stock_head = arguments.pooling == "stock" or bool(base and known and base.stock_head)
     data.split(run, replace(found, names=labels), len(known), has_stock_head)
 
-    if chosen is not None:  # a folder's name may have changed, so the user's are known by their place in the list
-        names = [names[chosen] if names else chosen]
-    names = names or default_encoders(data.sample, len(labels), compares=not data.has_only_names)
-    candidates, refusals = [], {}
-    for name in names:
-        try:
-            candidates.append(_candidate(run, data, name, saved))
-        except InputError as error:
-            refusals[name] = error
-    if not candidates:
-        raise refusals[names[0]]
-    for name, refusal in refusals.items():
-        logger.info("%s is left out. %s", name, refusal)
-    return candidates
+    usual = partial(default_encoders, data.sample, len(labels), compares=not data.has_only_names)
+    return candidates(run, usual, partial(_candidate, run, data, saved))
 
 
-def _candidate(run: Run, data: LabelledData, name: str, saved: BertHFConfig | None) -> Candidate:
+def _candidate(run: Run, data: LabelledData, saved: BertHFConfig | None, name: str, source: str) -> Candidate:
     """A resumed run takes its tokenizer and its config from what it has saved. Its weights come back in `fit`."""
     arguments: ClassifyArguments = run.arguments
-    source = name if arguments.named_models else cached_folder(name) or name
     base, is_regression = load_config(source), data.labels.problem_type == REGRESSION
     has_new_head = not data.known or is_regression and not _has_like_targets(base, data.training.labels)
     keeps_head = not has_new_head and not arguments.fit_head
@@ -127,11 +114,9 @@ def _candidate(run: Run, data: LabelledData, name: str, saved: BertHFConfig | No
 
 def take_up(run: Run, candidate: Candidate) -> None:
     """Records the run's choice of this candidate, and settles which of its weights are trained."""
-    names, model = run.arguments.named_models, candidate.model
-    run.base_model = candidate.name
-    for key, value in (
-        candidate.reading | {"encoder": names.index(candidate.name) if names else candidate.name}
-    ).items():
+    model = candidate.model
+    record_choice(run, candidate.name)
+    for key, value in candidate.reading.items():
         run.choices.keep(key, value)
     model.encoder.requires_grad_(not defaults.freezes_encoder(run))
     # A Hub encoder's table is much of each step, and tuning it moves only the words that training happens to show.

@@ -1,7 +1,6 @@
 """Tagged sentences, and a model's answers for their words."""
 
 import logging
-from collections import Counter, defaultdict
 from dataclasses import dataclass
 from itertools import compress
 from operator import eq
@@ -71,21 +70,13 @@ class Sentences:
         of_words = np.zeros(len(has_tag), np.int64)
         of_words[has_tag] = self.tags.numbers(self.true)
         self.token_tags = self.tokenized.tags_of_tokens(of_words, self.tags.within_a_word())
-        self._is_counted = has_tag[self.tokenized.words_of_tokens]
-        return self.tokenized.with_targets(np.where(self._is_counted | (not for_training), self.token_tags, IGNORED))
+        self.is_counted = has_tag[self.tokenized.words_of_tokens]
+        of_words = np.arange(len(self.true)).repeat(self.tokenized.counts)
+        self.sentence_of_tokens = of_words[self.tokenized.words_of_tokens]
+        return self.tokenized.with_targets(np.where(self.is_counted | (not for_training), self.token_tags, IGNORED))
 
     def answers(self, logits: np.ndarray) -> list[list[str]]:
         return self._of_tagged_words(word_answers(logits, self.tokenized, self.tags)[0])
-
-    def remembered_from(self, training: "Sentences") -> list[list[str]]:
-        """The baseline: each word's commonest tag in `training`, and for a new word the commonest of all."""
-        seen: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        for words, tags in zip(training.words, training.true, strict=True):
-            for word, tag in zip(words, tags, strict=True):
-                seen[word][tag] += 1
-        usual = Counter(tag for tags in training.true for tag in tags).most_common(1)[0][0]
-        best = {word: counts.most_common(1)[0][0] for word, counts in seen.items()}
-        return [[best.get(word, usual) for word in words] for words in self.words]
 
     def _spans(self, tags: list[list[str]]) -> set[tuple[int, Span]]:
         return {(index, span) for index, sentence in enumerate(tags) for span in self.tags.spans(sentence)}
@@ -113,11 +104,9 @@ class Sentences:
         return scores
 
     def loss(self, logits: np.ndarray) -> Scores:
-        """The mean over the tokens."""
-        tokens = self.tokenized.words_of_tokens
-        losses = -log_softmax(logits.astype(np.float64), axis=1)[np.arange(len(tokens)), self.token_tags]
-        sentences = np.arange(len(self.true)).repeat(self.tokenized.counts)[tokens]
-        counted = self._is_counted
+        """The encoder's, as the mean over the tokens."""
+        losses = -log_softmax(logits.astype(np.float64), axis=1)[np.arange(len(logits)), self.token_tags]
+        sentences, counted = self.sentence_of_tokens, self.is_counted
         sums = resampled_sums(loss=np.bincount(sentences, losses * counted), tokens=np.bincount(sentences, counted))
         return with_interval("loss", sums["loss"] / sums["tokens"])
 

@@ -2,6 +2,8 @@
 
 import logging
 from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -21,9 +23,12 @@ from bert_hf.files.reading import Texts, read_tagged
 from bert_hf.model import BertHFConfig, BertHFForTokenClassification
 from bert_hf.runs.run import Run
 from bert_hf.tasks.configs import checked_length, own_tokenizer, tokenizer_to_save, usual_length
+from bert_hf.tasks.encoders import candidates, default_tagging_encoders, record_choice
 from bert_hf.tasks.fine_tuning import fine_tuning_rate, fingerprints, sources, split_rows, tuning_settings
 from bert_hf.tasks.tagging.sentences import Sentences
-from bert_hf.tasks.tagging.tags import Tags, written_tags
+from bert_hf.tasks.tagging.splitting import give_spelling, splitting_tokenizer
+from bert_hf.tasks.tagging.tags import OUTSIDE, Tags, written_tags
+from bert_hf.tasks.tagging.words import ANY_LENGTH
 
 logger = logging.getLogger(__name__)
 _FEWEST_DOCUMENTS, _RUNS = 5, 40
@@ -77,25 +82,48 @@ def _documents(texts: Texts) -> np.ndarray:
     return np.searchsorted(starts, rows, "right") if len(starts) >= _FEWEST_DOCUMENTS else rows * _RUNS // len(rows)
 
 
-def starting_tagger(run: Run, data: TaggedData) -> tuple[BertHFForTokenClassification, PreTrainedTokenizerBase]:
-    if checkpoint := run.start.checkpoint:
-        model = load_model(BertHFForTokenClassification, checkpoint, new_head=False)
-        tokenizer = load_tokenizer(checkpoint)
-    else:
-        model, tokenizer = _new_tagger(run, data)
+@dataclass
+class Candidate:
+    """A tagger before any training."""
+
+    name: str  # of the model that it comes from
+    model: BertHFForTokenClassification
+    tokenizer: PreTrainedTokenizerBase
+
+
+def starting_taggers(run: Run, data: TaggedData) -> list[Candidate]:
+    """One for each encoder that is compared, or the one that a resumed run has saved."""
+
+    def build(name: str, source: str) -> Candidate:
+        if checkpoint := run.start.checkpoint:
+            model = load_model(BertHFForTokenClassification, checkpoint, new_head=False)
+            return Candidate(name, model, load_tokenizer(checkpoint))
+        return Candidate(name, *_new_tagger(run, data, source))
+
+    return candidates(run, lambda: default_tagging_encoders(data.sample), build)
+
+
+def take_up(run: Run, candidate: Candidate) -> None:
+    """Records the run's choice of this candidate, and settles which of its weights are trained."""
+    model = candidate.model
+    record_choice(run, candidate.name)
+    run.choices.keep("max_seq_length", model.config.max_seq_length)
     # A Hub encoder's table is much of each step, and tuning it moves only the words that training happens to show.
     is_frozen = run.choices.keep("freeze_embeddings", not model.config.from_scratch)
     model.get_input_embeddings().requires_grad_(not is_frozen)
-    return model, tokenizer
 
 
-def _new_tagger(run: Run, data: TaggedData) -> tuple[BertHFForTokenClassification, PreTrainedTokenizerBase]:
+def _new_tagger(run: Run, data: TaggedData, name: str) -> tuple[BertHFForTokenClassification, PreTrainedTokenizerBase]:
     """A tagger that already has all the data's tags keeps its head."""
-    name, tags, rows = run.arguments.model_name_or_path, data.tags, data.training_rows
+    tags, rows = data.tags, data.training_rows
     base, own = load_config(name), own_tokenizer(name, run.arguments.trust_remote_code)
-    tokenizer = with_missing_characters(own, data.sample)
+    training = Sentences(data.files["train"], rows, [data.true["train"][row] for row in rows], tags)
+    words, true = list(chain(*training.words)), list(chain(*training.true))
+    of_entities = [word for word, tag in zip(words, true, strict=True) if tag != OUTSIDE]
+    tokenizer = splitting_tokenizer(own, words, of_entities if tags.mark_entities else None)
+    tokenizer = with_missing_characters(tokenizer, data.sample)
     lengths = sample_lengths(data.files["train"].dataset, rows, tokenizer, base.max_position_embeddings)
-    length = run.choices.keep("max_seq_length", usual_length(lengths, base))
+    length = run.choices.values.get("max_seq_length") or usual_length(lengths, base)
     fields: dict[str, Any] = tokenizer_fields(tokenizer) | {"max_seq_length": checked_length(length, base)}
     fields |= {"classifier_dropout": base.hidden_dropout_prob, "strict_bio": tags.mark_entities}
     if run.training.get("num_train_epochs", _epochs(len(rows))) <= 2:  # so short a run needs only the cheaper dropout
@@ -107,17 +135,19 @@ def _new_tagger(run: Run, data: TaggedData) -> tuple[BertHFForTokenClassificatio
         fields["label2id"] = {tag: number for number, tag in enumerate(tags.names)}
         with suppress(InputError):  # no stock class has this encoder, so there is no head to match
             fields |= stock_head_fields(base, of_tokens=True)
+    elif run.arguments.word_path is False:
+        fields |= {"word_terms": 0, "encoder_share": 1.0}
     if head_of(base) == OF_TOKENS:
         logger.info("The head of %s is %s.", name, "kept" if keeps_head else "replaced by one for these tags")
     set_seed(run.seed)
     model = load_model(BertHFForTokenClassification, name, new_head=not keeps_head, **fields)
     if not keeps_head:  # or the first steps would bend the encoder to say how common each tag is
-        counts = np.bincount(tags.numbers([data.true["train"][row] for row in rows]), minlength=len(tags.names))
+        counts = np.bincount(tags.numbers(training.true), minlength=len(tags.names))
         model.classifier.bias.data = torch.from_numpy(np.log((counts + 1) / counts.max())).float()
     change_vocabulary(model, own, tokenizer)
-    # `pipeline` drops what lies past `model_max_length`, so that is all the encoder can read.
-    options: dict[str, Any] = {"model_max_length": base.max_position_embeddings, "split_special_tokens": True}
-    return model, tokenizer_to_save(model.config, tokenizer, **options)
+    give_spelling(model, tokenizer)
+    # `pipeline` drops what lies past `model_max_length`, and the model makes its own windows.
+    return model, tokenizer_to_save(model.config, tokenizer, model_max_length=ANY_LENGTH, split_special_tokens=True)
 
 
 def tagging_settings(run: Run, config: BertHFConfig, samples: int, metric: str) -> dict[str, Any]:

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
+import torch
 
-from bert_hf.data.ragged import starts_of
 from bert_hf.errors import InputError
 from bert_hf.files.reading import Texts
 from bert_hf.files.reading.tagged import NO_TAG
+from bert_hf.model.word_tags import best_sequences
 
 OUTSIDE = "O"
 Span = tuple[str, int, int]  # a type, its first word, and the word after its last
@@ -69,19 +70,6 @@ def _respelled(written: list[list[str]], known: Sequence[str] = ()) -> list[list
     return [[new.get(tag, tag) for tag in tags] for tags in written]
 
 
-def _best_path(scores: np.ndarray, transitions: np.ndarray) -> list[int]:
-    """Viterbi's algorithm. The last row of `transitions` is for the first word."""
-    best, sources = scores[0] + transitions[-1], []
-    for row in scores[1:]:
-        ways = best[:, None] + transitions[:-1]
-        sources.append(ways.argmax(0))
-        best = ways.max(0) + row
-    path = [best.argmax()]
-    for source in reversed(sources):
-        path.append(source[path[-1]])
-    return path[::-1]
-
-
 def _are_entity_tags(names: set[str]) -> bool:
     """Single letters may be parts of speech, so a bare B or I counts only where there is nothing else."""
     return any(re.match("[BISU][-_].", name) for name in names) or OUTSIDE in names and names <= set("BIOESLU")
@@ -137,18 +125,12 @@ class Tags:
 
     def likeliest(self, scores: np.ndarray, counts: np.ndarray) -> np.ndarray:
         """Each word's tag number, from its logits, [words, tags]. `counts` has the number of words in each text."""
-        chosen = scores.argmax(1)
         if not (self.strict_bio and self.mark_entities):
-            return chosen
-        parts = list(map(_parts, self.names))
-        # [tags + 1, tags]: which tag may follow which, and in the last row which may start a text
-        allowed = np.array([[role != "I" or kind == last for role, kind in parts] for _, last in [*parts, ("", "")]])
-        before, starts = np.roll(chosen, 1), starts_of(counts)
-        before[starts] = -1
-        for text in np.unique(np.arange(len(counts)).repeat(counts)[~allowed[before, chosen]]):
-            words = slice(starts[text], starts[text] + counts[text])
-            chosen[words] = _best_path(scores[words], np.where(allowed, 0, -np.inf))
-        return chosen
+            return scores.argmax(1)
+        ends = counts.cumsum()  # a boundary is put at each
+        flat, is_boundary = np.insert(scores, ends, 0, 0), np.insert(np.zeros(len(scores), bool), ends, True)
+        best = best_sequences(torch.from_numpy(flat), torch.from_numpy(is_boundary), self.names)
+        return best.numpy()[~is_boundary].argmax(1)
 
     def spans(self, tags: Sequence[str]) -> list[Span]:
         """The entities; or with plain tags, each word."""

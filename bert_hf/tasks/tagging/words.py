@@ -1,31 +1,34 @@
 """Texts as a tagger reads them: their words, the token that answers for each, and the windows of a long text."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import regex
+import torch
+from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from bert_hf.data.ragged import IGNORED, RaggedColumn, flatten, positions_in, starts_of, to_arrow
 from bert_hf.data.rows import TokenizedRows
 from bert_hf.data.tokenizer import text_backend
-from bert_hf.model.windows import window_span
+from bert_hf.model.windows import overlapping_count, overlapping_span
 
+ANY_LENGTH = 10**9  # tokens
 Spans = list[tuple[int, int]]  # where each word of a text starts and ends, in characters
 
-# BERT's rule: each punctuation mark and each Chinese character is a word. Here it keeps its combining marks.
+# For a tagger whose tokenizer does not split words itself: as for BERT, each mark and Chinese character is one.
 _ALONE = r"\p{P}!-/:-@\[-`{-~\p{Han}"
-_WORD = regex.compile(rf"[{_ALONE}]\p{{M}}*|[^\s{_ALONE}]+")
+_WORD = rf"[{_ALONE}]\p{{M}}*|[^\s{_ALONE}]+"
 _CLOSING = frozenset(".,;:!?)]")
-_CONTEXT_SHARE = 1 / 8  # of a window, on each side of the tokens that it answers for
-_TEXTS_AT_ONCE = 2000
+_TEXTS_AT_ONCE, _TOKENS_AT_ONCE = 2000, 20_000
 
 
-def find_words(text: str) -> Spans:
-    return [match.span() for match in _WORD.finditer(text)]
+def find_words(text: str, pattern: str | None = None) -> Spans:
+    return [match.span() for match in regex.finditer(pattern or _WORD, text)]
 
 
 def as_text(words: Sequence[str]) -> tuple[str, Spans]:
@@ -49,6 +52,30 @@ class Words:
     is_erased: np.ndarray  # [words]
     words_of_tokens: np.ndarray  # [tokens]
     _is_target: np.ndarray  # [tokens of the windows]
+    _ids: np.ndarray  # [tokens]
+    _breaks: np.ndarray  # [texts]: the token after each text's last
+
+    @torch.no_grad()
+    def through(self, model: Any, work: Callable[..., Tensor], logits: np.ndarray | None = None) -> np.ndarray:
+        """What `work` gives for each token, from the model's `WholeWords` of the texts and from the `logits`."""
+        parts, logits = [], np.zeros((len(self._ids), 0), np.float32) if logits is None else logits
+        groups = np.split(self._breaks, np.flatnonzero(np.diff(self._breaks // _TOKENS_AT_ONCE)) + 1)
+        for start, breaks in zip([0, *(group[-1] for group in groups)], groups, strict=False):
+            ids, given = (  # with a separator after each text
+                torch.from_numpy(np.insert(values[start : breaks[-1]], breaks - start, filler, 0)).to(model.device)
+                for values, filler in ((self._ids, model.config.sep_token_id), (logits, 0))
+            )
+            found = work(model.spelling(ids.long()), given).cpu().numpy()
+            parts.append(np.delete(found, breaks - start + np.arange(len(breaks)), 0))
+        return np.concatenate(parts)
+
+    def final_logits(self, model: Any, of_the_encoder: np.ndarray) -> np.ndarray:
+        """What the model's `forward` makes of its encoder's logits."""
+        if getattr(model, "spelling", None) is None:
+            return of_the_encoder
+        return self.through(
+            model, lambda words, logits: words.decode(model.with_word_path(logits, words), model.config), of_the_encoder
+        )
 
     def tags_of_tokens(self, of_words: np.ndarray, within_a_word: np.ndarray) -> np.ndarray:
         """Every token gets one, so that `predict` may split a word where the data did not."""
@@ -71,7 +98,7 @@ class WordTokenizer:
     """`length` is the most tokens in a window, special tokens included."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, length: int) -> None:
-        self.backend, self.room = text_backend(tokenizer), length - 2
+        self.backend, self.length = text_backend(tokenizer), length
         self.opening, self.closing = tokenizer.cls_token_id, tokenizer.sep_token_id
 
     def __call__(self, texts: Sequence[str], spans: Sequence[Spans]) -> Words:
@@ -87,7 +114,7 @@ class WordTokenizer:
         is_erased = (token_starts[first_tokens] >= word_ends) | (token_ends[first_tokens] <= word_starts)
         words_of_tokens = word_ends.searchsorted(token_starts, "right").clip(max=last_words)
         windows, is_target = self._windows(ids, lengths)
-        return Words(windows, counts, first_tokens, is_erased, words_of_tokens, is_target)
+        return Words(windows, counts, first_tokens, is_erased, words_of_tokens, is_target, ids, lengths.cumsum())
 
     def _encode(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Flat ids, each text's number of them, and [tokens, 2] offsets. A text that is all erased gets a separator."""
@@ -102,14 +129,11 @@ class WordTokenizer:
 
     def _windows(self, ids: np.ndarray, lengths: np.ndarray) -> tuple[TokenizedRows, np.ndarray]:
         """Windows overlap, so that no token is answered for at an edge where its text goes on."""
-        most = self.room - 2 * int(_CONTEXT_SHARE * self.room)
-        counts = np.where(lengths <= self.room, 1, -(-lengths // most))
+        counts = overlapping_count(lengths, self.length)
         starts, lengths = starts_of(lengths).repeat(counts), lengths.repeat(counts)
-        own_start, own_size = window_span(positions_in(counts), lengths, counts.repeat(counts))
-        sizes = lengths.clip(max=self.room)
-        first = (own_start - (sizes - own_size) // 2).clip(0, lengths - sizes)
+        first, own_start, own_size = overlapping_span(positions_in(counts), lengths, counts.repeat(counts), self.length)
 
-        framed = sizes + 2
+        framed = lengths.clip(max=self.length - 2) + 2
         places = positions_in(framed)
         in_text = first.repeat(framed) + places - 1
         tokens = ids[(starts.repeat(framed) + in_text).clip(0, len(ids) - 1)]
