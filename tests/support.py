@@ -1,6 +1,7 @@
 """Tiny models and runs. Heavy imports wait inside the functions, so that the readers' tests start at once."""
 
 import csv
+import io
 import json
 import os
 import subprocess
@@ -147,3 +148,54 @@ def _free_port():
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         return listener.getsockname()[1]
+
+
+def _json_lines(record):
+    return lambda rows: "\n".join(json.dumps(record(*row)) for row in rows)
+
+
+def _regions(text, spans):
+    return [{"start": start, "end": end, "text": text[start:end], "labels": [kind]} for start, end, kind in spans]
+
+
+def _label_studio_csv(rows):
+    written = io.StringIO()
+    cells = [(1, json.dumps(_regions(*row)) if row[1] else "", row[0]) for row in rows]
+    csv.writer(written).writerows([("annotation_id", "label", "text"), *cells])
+    return written.getvalue()
+
+
+def _label_studio_task(text, spans):
+    results = [{"value": value, "type": "labels"} for value in _regions(text, spans)] + [{"type": "relation"}]
+    guess = {"result": [{"value": {"start": 0, "end": 1, "labels": ["GUESS"]}}]}
+    return {
+        "annotations": [{"result": results, "was_cancelled": False}],
+        "predictions": [guess],
+        "data": {"text": text},
+    }
+
+
+# Each writes (text, [(start, end, label), ...]) rows as that tool does.
+SPAN_EXPORTS = {
+    "doccano.jsonl": _json_lines(lambda text, spans: {"id": 1, "text": text, "label": spans, "Comments": []}),
+    "doccano_relations.jsonl": _json_lines(
+        lambda text, spans: {
+            "text": text,
+            "entities": [{"id": 1, "label": kind, "start_offset": a, "end_offset": b} for a, b, kind in spans],
+            "relations": [],
+        }
+    ),
+    "prodigy.jsonl": _json_lines(
+        lambda text, spans: {
+            "text": text,
+            "tokens": [{"text": text, "start": 0, "end": len(text), "id": 0}],
+            "spans": [{"start": start, "end": end, "label": kind} for start, end, kind in spans],
+            "answer": "accept",
+        }
+    ),
+    "label_studio_min.json": lambda rows: json.dumps(
+        [{"text": row[0], "annotation_id": 1} | ({"label": _regions(*row)} if row[1] else {}) for row in rows]
+    ),
+    "label_studio.json": lambda rows: json.dumps([_label_studio_task(*row) for row in rows]),
+    "label_studio.csv": _label_studio_csv,
+}

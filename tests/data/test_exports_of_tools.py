@@ -9,6 +9,7 @@ import bert_hf
 from bert_hf.errors import InputError
 from bert_hf.files.reading import Source, read_corpus, read_examples
 from bert_hf.files.reading.cells import cell_list
+from bert_hf.runs.identity import Choices
 from bert_hf.tasks.tagging.tags import Tags, written_tags
 from tests.data.test_tagged import read
 from tests.support import read_csv
@@ -97,7 +98,9 @@ def test_a_taggers_held_out_sentences_come_from_other_documents(tmp_path, encode
     documents = [marker + "".join(f"name{d} B-A\nsaid O\n{n} O\n\n" for n in range(10)) for d in range(40)]
     (tmp_path / "a.conll").write_text("".join(documents))
     found = bert_hf.tag(tmp_path / "a.conll", model_name_or_path=encoder, output_dir=tmp_path / "out", max_steps=1)
-    assert (found.metrics["eval_samples"], found.metrics["eval_baseline_recall"]) == (40, 0)
+    choices = Choices(json.loads((tmp_path / "out" / "run.json").read_bytes())["choices"])
+    trained, held = (set(choices.keep_rows(f"{split}_rows", 400, None) // 10) for split in ("train", "eval"))
+    assert found.metrics["eval_samples"] == 40 and len(held) == 4 and held.isdisjoint(trained)
 
 
 @pytest.mark.parametrize("write", [json.dumps, repr, lambda items: f"[{' '.join(map(repr, items))}]"])

@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any
 
 import regex
@@ -17,7 +17,7 @@ from bert_hf.files.reading.shard import LABEL_FLAG, TEXT_FLAG, Shard
 LETTER_BY_LETTER = r"\p{Han}\p{Hiragana}\p{Katakana}ー"
 UNSPACED = r"\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 LINE_END = "[\n\r\x0b\x0c\x85\u2028\u2029]"
-_MOST_EXAMPLES = 3
+_MOST_EXAMPLES, _ROWS_SEARCHED = 3, 10_000
 
 
 def word_pattern(alone: str) -> str:
@@ -54,12 +54,12 @@ class SpanReader:
                 raise InputError(f"{place}: the span from {start} to {end} covers no word. Correct it.")
             named = f"{place}: {text[start:end][:60]!r}"
             if set(tags[first:after]) != {"O"}:
-                self.mended.setdefault("spans that overlap a longer one, and are left out", []).append(named)
+                self.mended.setdefault("overlap a longer one, and are left out", []).append(named)
                 continue
             if starts[first] < start or ends[after - 1] > end:
-                self.mended.setdefault("spans that cut a word, and now cover it", []).append(named)
+                self.mended.setdefault("cut a word, and now cover it", []).append(named)
             if not line_starts.isdisjoint(range(first + 1, after)):
-                self.mended.setdefault("spans that cross a line's end, and are parted there", []).append(named)
+                self.mended.setdefault("cross a line's end, and are parted there", []).append(named)
             for word in range(first, after):
                 tags[word] = f"{'B' if word == first or word in line_starts else 'I'}-{label}"
         for first, after in pairwise(sorted({*line_starts, len(words)})):
@@ -67,7 +67,7 @@ class SpanReader:
 
     def notes(self) -> list[str]:
         return [
-            f"There are {len(places):,} {kind}, such as {'; '.join(places[:_MOST_EXAMPLES])}."
+            f"{len(places):,} span(s) {kind}, such as {'; '.join(places[:_MOST_EXAMPLES])}."
             for kind, places in self.mended.items()
         ]
 
@@ -75,9 +75,9 @@ class SpanReader:
 def span_columns(shard: Shard, text_name: str | None, span_name: str | None) -> tuple[int, int] | None:
     """Where the texts and their spans are, if the table has spans."""
     named = [shard.position(span_name, LABEL_FLAG)] if span_name else range(len(shard.columns))
-    # A Prodigy file's tokens have offsets too, and Label Studio keeps a model's guesses beside the annotations.
-    found = {at for at in named if span_name or shard.columns[at] not in ("tokens", "predictions", "drafts")}
-    found = {at for _, cells in shard.rows() for at in found if has_spans(cells[at])}
+    # Label Studio keeps a model's guesses beside the annotations.
+    named = [at for at in named if span_name or shard.columns[at] not in ("predictions", "drafts")]
+    found = {at for _, cells in islice(shard.rows(), _ROWS_SEARCHED) for at in named if has_spans(cells[at])}
     if not found:
         return None
     if len(found) > 1:
@@ -118,7 +118,7 @@ def has_spans(cell: Any) -> bool:
     first = next(iter(_items(cell)), None)
     if isinstance(first, dict):
         return bool({"start", "start_offset"} & first.keys() and {"label", "labels"} & first.keys())
-    return isinstance(first, list | tuple) and len(first) == 3 and all(str(part).isdigit() for part in first[:2])
+    return isinstance(first, list | tuple) and [str(part).isdigit() for part in first] == [True, True, False]
 
 
 def _entities(place: str, cell: Any) -> Iterator[Entity]:

@@ -42,13 +42,16 @@ def read_tagged(source: Source, word_columns: Sequence[str] | None, tag_column: 
 
 
 def looks_tagged(source: Source) -> bool:
-    """For `inspect`, which is not told the task: by the first file's ending, or by its column of words."""
+    """For `inspect`, which is not told the task: by the first file's ending, its column of words, or its spans."""
     origin = source.origins()[0]
-    if isinstance(origin, Path) and origin.is_file() and format_suffix(origin) not in JSON_SUFFIXES + PARQUET_SUFFIXES:
-        return is_conll(origin, source.encoding)
-    shard = open_shard(source, origin, ())
-    has_words = any(isinstance(shard.sample[name][0], list) for name in shard.sample.keys() & {"tokens", "words"})
-    return has_words and "text" not in shard.sample or any(map(has_spans, chain(*shard.sample.values())))
+    if isinstance(origin, Path) and origin.is_file():
+        if is_conll(origin, source.encoding):
+            return True
+        if format_suffix(origin) not in (".csv", *JSON_SUFFIXES, *PARQUET_SUFFIXES):
+            return False
+    sample = open_shard(source, origin, ()).sample
+    has_words = any(isinstance(sample[name][0], list) for name in sample.keys() & {"tokens", "words"})
+    return has_words and "text" not in sample or any(map(has_spans, chain(*sample.values())))
 
 
 class TaggedReader(Reader):
@@ -97,7 +100,7 @@ class TaggedReader(Reader):
 
     def _of_a_table(self, origin: Path | Source) -> Iterator[Sentence]:
         shard = open_shard(self.source, origin, [name for name in (self.word_column, self.tag_column) if name])
-        has_tags = not self.tag_column and shard.find("tokens") is not None and shard.find("ner_tags") is not None
+        has_tags = not self.tag_column and "tokens" in shard.columns and {"ner_tags", "tags"} & set(shard.columns)
         if not has_tags and (columns := span_columns(shard, self.word_column, self.tag_column)):
             for number, cells in shard.accepted_rows(self.skipped, columns):
                 place = f"{shard.name}, row {number}"
