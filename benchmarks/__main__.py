@@ -7,6 +7,7 @@ import tempfile
 import time
 import traceback
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,8 @@ _PLAIN_PARTS = {
 _LONG_PLAIN_PARTS = {"probe": pretrained.run_probes, "tests": on_a_gpu.run_tests}
 _STAGED_PARTS = {
     "commands": commands.run,
-    "tagging": tagging.run,
+    "tag-speed": tagging.run_speed,
+    **{f"tag-{row}": partial(tagging.run_accuracy, row=row) for row in tagging.ROWS},
     "intervals": intervals.run,
     "labelling": labelling.run,
     "defaults": on_a_gpu.run_defaults,

@@ -1,25 +1,37 @@
-"""`bert-hf tag` beside a well-set stock script, from start to exit. Both validate each epoch and keep the best."""
+"""`bert-hf tag`: its accuracy with default flags, and its time from start to exit beside a well-set stock script."""
 
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks import inputs
+from benchmarks import inputs, quality
 from benchmarks.jobs import DEVICE, ON_GPU, Job, keep_freed_memory
 from bert_hf.devices import fast_dtype
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
-_STOCK_RATES, _STOCK_EPOCHS = (1.5e-4, 3e-4), 3
+_STOCK_RATE, _STOCK_EPOCHS = 3e-4, 3
 _SEEDS = (42, 43)
 
 
-def ours(files: dict[str, str], seed: int) -> dict[str, float]:
+ROWS = ["swahili-scratch", "swahili", "wnut17", "ncbi_disease"]
+
+
+def ours(files: dict[str, str], seed: int, encoder: str | None) -> dict[str, Any]:
+    from huggingface_hub import ModelCard
+
     from bert_hf import tag
 
-    held_out = {"validation_file": files["dev"], "test_file": files["test"], "seed": seed}
-    found = tag(files["train"], model_name_or_path=ENCODER, output_dir=tempfile.mkdtemp(), **held_out).metrics
-    return {"score": found["test_f1"], "validation": found["eval_f1"], "baseline": found["test_baseline_f1"]}
+    held_out, folder = {"validation_file": files["dev"], "test_file": files["test"], "seed": seed}, tempfile.mkdtemp()
+    found = tag(files["train"], model_name_or_path=encoder, output_dir=folder, **held_out).metrics
+    print(folder, found)
+    return {
+        "score": found["test_f1"],
+        "validation": found["eval_f1"],
+        "without_words": found.get("test_encoder_f1", found["test_f1"]),
+        "crf": found["test_baseline_f1"],
+        "encoder": ModelCard.load(Path(folder, "README.md")).data.base_model or "own",
+    }
 
 
 def stock(files: dict[str, str], rate: float, seed: int) -> dict[str, float]:
@@ -87,13 +99,25 @@ def stock(files: dict[str, str], rate: float, seed: int) -> dict[str, float]:
     return scores | {"score_with_our_decoding": score(found)["f1"]}
 
 
-def run(paths: inputs.Paths) -> Iterator[tuple[str, dict]]:
-    """Stock tries each rate with the first seed, and keeps the one that is better on the validation file."""
+def _files(paths: inputs.Paths, name: str) -> dict[str, str]:
+    return {split: paths.find(f"{name}/{split}.conll*")[0] for split in ("train", "dev", "test")}
+
+
+def run_accuracy(paths: inputs.Paths, row: str) -> Iterator[tuple[str, dict]]:
+    """From scratch, both seeds start from one encoder, which is pretrained for five minutes."""
+    name, encoder = row.removesuffix("-scratch"), None
+    if name != row:
+        options = {"folder": (encoder := paths.work / row), "max_minutes": 5}
+        Job(paths.work, "pretrain", quality.pretrain, files=paths.find(f"{name}/text.txt*"), **options).result()
+    for seed in _SEEDS:
+        found = Job(paths.work, f"{row} {seed}", ours, files=_files(paths, name), seed=seed, encoder=encoder).result()
+        yield f"Tagging, {row}, seed {seed}", {"bert-hf": found}
+
+
+def run_speed(paths: inputs.Paths) -> Iterator[tuple[str, dict]]:
+    """Both on MiniLM. The rate does not change stock's time, so only one is tried."""
     for name in ("wnut17", "ncbi_disease"):
-        files = {split: paths.find(f"{name}/{split}.conll*")[0] for split in ("train", "dev", "test")}
-        rates = list(_STOCK_RATES)
-        for seed in _SEEDS:
-            table = {"bert-hf": Job(paths.work, "tag", ours, files=files, seed=seed).result()}
-            runs = {rate: Job(paths.work, "stock", stock, files=files, rate=rate, seed=seed).result() for rate in rates}
-            rates = [max(runs, key=lambda rate: runs[rate]["validation"])]
-            yield f"Tagging, {name}, seed {seed}", table | {f"stock, rate {rate}": run for rate, run in runs.items()}
+        options = {"files": _files(paths, name), "seed": _SEEDS[0]}
+        table = {"bert-hf": Job(paths.work, "tag", ours, encoder=ENCODER, **options).result()}
+        table["stock"] = Job(paths.work, "stock", stock, rate=_STOCK_RATE, **options).result()
+        yield f"Tagging on one encoder, {name}", table

@@ -33,7 +33,7 @@ def default_encoders(texts: list[str], classes: int | None, compares: bool = Tru
 
 
 def default_tagging_encoders(texts: list[str]) -> list[str]:
-    return _within_reach([E5, ROBERTA], MULTILINGUAL_BERT, texts)
+    return _within_reach([MINILM, ROBERTA], MULTILINGUAL_BERT, texts)
 
 
 def _within_reach(names: list[str], multilingual: str, texts: list[str], compares: bool = True) -> list[str]:

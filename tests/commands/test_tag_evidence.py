@@ -132,7 +132,7 @@ def test_the_encoder_that_tells_the_tags_apart_is_chosen_and_a_resume_keeps_it(
     blind.model.get_input_embeddings().weight.data[:] = 1
     for part in (blind.model, blind.tokenizer):
         part.save_pretrained(tmp_path / "blind")
-    for name, folder in {"E5": tmp_path / "blind", "ROBERTA": encoder, "MULTILINGUAL_BERT": tmp_path}.items():
+    for name, folder in {"MINILM": tmp_path / "blind", "ROBERTA": encoder, "MULTILINGUAL_BERT": tmp_path}.items():
         monkeypatch.setattr(encoders, name, str(folder))
     tag_tiny(encoder, tagged, tmp_path / "named", max_steps=8)
     at_batch(3)

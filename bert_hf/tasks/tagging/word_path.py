@@ -49,7 +49,7 @@ def fit_words(model: Model, training: Sentences) -> WordWeights:
     for tag in range(tags) if len(terms) else ():
         if 0 < (has_it := true == tag).sum() < len(true):
             with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-                svm = LinearSVC(C=0.03, fit_intercept=False, tol=0.1, dual=True, random_state=0).fit(features, has_it)
+                svm = LinearSVC(C=0.05, fit_intercept=False, tol=0.1, dual=True, random_state=0).fit(features, has_it)
             weight[:, tag] = svm.coef_[0]
         else:  # as the SVM would give, about -1 for each word; or 1 if all words have this tag
             weight[:, tag] = (1 if has_it.all() else -1) / found.shape[1]
