@@ -86,7 +86,9 @@ class TrainedModel:
             >>> model.predict(["A fine film."])
             [{'prediction': 'positive', 'score': 0.98}]
         """
-        with _for_python():
+        # Setting a logger's level visits every logger of the process, which takes as long as a small model's answer.
+        has_remarks = self._predictor.is_unchecked or not isinstance(texts, str | list | tuple)
+        with _for_python() if has_remarks else errors_naming(keywords=True):
             rows, is_single = _answers(self._predictor, texts, AnswerOptions(top_k, threshold), flags)
         return rows[0] if is_single else rows
 

@@ -17,7 +17,7 @@ LAYERS = [
     {"hub"},
     {"data"},
     {"files"},
-    {"devices", "errors", "imports", "keywords"},
+    {"devices", "errors", "imports", "keywords", "wording"},
     {"model"},
 ]
 PACKAGE = ROOT / "bert_hf"

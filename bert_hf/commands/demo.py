@@ -23,7 +23,6 @@ _SENTENCES = [
 
 def demo(arguments: DemoArguments) -> list[dict[str, Any]] | None:
     encoder, classifier = (str(Path(arguments.output_dir, name)) for name in ("encoder", "classifier"))
-    quiet = {"logging_steps": 0.125}
     logger.info("1. Pretraining on a sample of film talk. It is model-written, and far too small for real use.")
     pretrain(
         PretrainArguments(
@@ -32,7 +31,7 @@ def demo(arguments: DemoArguments) -> list[dict[str, Any]] | None:
             overwrite=arguments.overwrite,
             model_size="tiny",
             config_overrides="hidden_size=128",
-            training={"num_train_epochs": 30, **quiet},
+            training={"num_train_epochs": 30},
         )
     )
     _show_closing_lines()
@@ -43,7 +42,7 @@ def demo(arguments: DemoArguments) -> list[dict[str, Any]] | None:
             train_file=[str(_SAMPLE / "reviews.csv")],
             output_dir=classifier,
             overwrite=arguments.overwrite,
-            training={"num_train_epochs": 8, **quiet},
+            training={"num_train_epochs": 8},
         )
     )
     _show_closing_lines()

@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from bert_hf.arguments import PretrainArguments
-from bert_hf.errors import InputError, describe
+from bert_hf.errors import InputError
 from bert_hf.hub.card import MASK_FILLING
 from bert_hf.keywords import errors_naming
 from bert_hf.runs.fit import check_flags, fit
@@ -14,6 +14,7 @@ from bert_hf.tasks.pretraining.data import Corpora, PretrainingData, stream_text
 from bert_hf.tasks.pretraining.initialization import initialize
 from bert_hf.tasks.pretraining.start import config_asked_for, refuse_contradictions, starting_point
 from bert_hf.training.objectives import BagOfWordsLoss, Joint, MaskedTokenLoss, NextSentenceLoss, TopicLoss, Topics
+from bert_hf.wording import of_the_data
 
 logger = logging.getLogger(__name__)
 
@@ -59,9 +60,9 @@ def _train(run: Run, texts: Corpora) -> None:
     settings = defaults.settings(run, config, data.training.lengths)
     check_flags(run, model, data.training, settings, metric_names)
     run.claim()
-    shape = {"layers": config.num_hidden_layers, "width": config.hidden_size, "weights": model.num_parameters()}
-    logger.info("Data  %s", describe(data.report))
-    logger.info("Model  %s", describe(shape | {"vocabulary": config.vocab_size}))
+    logger.info("%s", of_the_data(data.report))
+    shape = config.num_hidden_layers, config.hidden_size, f"{config.vocab_size:,}", model.num_parameters() / 1e6
+    logger.info("The encoder has %d layers of width %d, a vocabulary of %s, and %.1f million weights.", *shape)
     validation = data.validation if len(data.validation) else None
     if validation is None:
         logger.info(NOTHING_HELD_OUT)

@@ -6,7 +6,6 @@ from pathlib import Path
 from bert_hf.arguments import TagArguments
 from bert_hf.data.collators import PackingCollator
 from bert_hf.data.coverage import Coverage
-from bert_hf.errors import describe
 from bert_hf.hub.card import Summary, tagger_text
 from bert_hf.inference.scores import prefixed, score_table, scored_split, without_intervals
 from bert_hf.keywords import errors_naming
@@ -16,13 +15,14 @@ from bert_hf.tasks import memory
 from bert_hf.tasks.fine_tuning import lines_on_seen_rows, mark_if_chosen, rows_scored
 from bert_hf.tasks.tagging.baseline import crf_answers
 from bert_hf.tasks.tagging.probe import choose_encoder
-from bert_hf.tasks.tagging.sentences import REPORT_FILES
+from bert_hf.tasks.tagging.sentences import REPORT_FILES, Sentences
 from bert_hf.tasks.tagging.start import TaggedData, starting_taggers, tagging_settings, take_up
 from bert_hf.tasks.tagging.tags import Tags
 from bert_hf.tasks.tagging.word_path import add_words, fit_words, weigh
 from bert_hf.tasks.tagging.words import WordTokenizer
 from bert_hf.training.evaluation import predict_logits
 from bert_hf.training.objectives import TagLoss
+from bert_hf.wording import of_the_data
 
 logger = logging.getLogger(__name__)
 
@@ -57,8 +57,8 @@ def _train(run: Run, data: TaggedData) -> None:
     check_flags(run, model, rows["train"], settings, metric_names)
     run.claim()
     first_words = zip(splits["train"].words[0][:12], splits["train"].true[0], strict=False)
-    logger.info("Data  %s", describe(report | {"tags": len(tags.names), "max_seq_length": length}))
-    logger.info("It starts  %s", " ".join(map("/".join, first_words)))
+    logger.info("%s", of_the_data(report))
+    logger.info("It has %d tags, and starts:  %s", len(tags.names), " ".join(map("/".join, first_words)))
     watched = "selection" if "selection" in splits else "eval"
     if watched not in splits:
         logger.info(NOTHING_HELD_OUT)
@@ -77,7 +77,7 @@ def _train(run: Run, data: TaggedData) -> None:
         ),
     )
 
-    scored = {split: splits[split] for split in ("eval", "test") if split in splits}
+    scored: dict[str, Sentences] = {split: splits[split] for split in ("eval", "test") if split in splits}
     of_the_encoder = {split: predict_logits(run.runner(model), rows[split], tokenizer) for split in scored}
 
     # 4. The word path. The held-out rows give its weight, so each is answered by the weights of the other folds.

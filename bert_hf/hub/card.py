@@ -10,6 +10,7 @@ from typing import Any
 from huggingface_hub import ModelCard, ModelCardData
 
 from bert_hf.model.configuration_bert_hf import LEAST_TRANSFORMERS, BertHFConfig
+from bert_hf.wording import of_the_data, of_the_training
 
 CARD = "README.md"
 PLOTS = {"loss.png": "Training loss", "confusion_matrix.png": "Confusion matrix"}
@@ -68,16 +69,8 @@ def write_card(
     """`folder` already holds the config and the plots. Local paths among the arguments are left out."""
     config = json.loads((folder / "config.json").read_bytes())
     base_model, dataset_name = _hub_name(base_model), _hub_name(dataset_name)
-    facts = {
-        "base model": base_model,
-        "recipe": recipe if recipe and re.fullmatch(r"[\w-]+", recipe) and not Path(recipe).is_file() else None,
-        "data set": dataset_name,
-        "layers": config["num_hidden_layers"],
-        "width": config["hidden_size"],
-        "vocabulary": config["vocab_size"],
-        "most tokens": config.get("max_seq_length") or config["max_position_embeddings"],
-        "most windows of that size": config["max_windows"] if config.get("truncation") == "windows" else None,
-    }
+    is_named = recipe and re.fullmatch(r"[\w-]+", recipe) and not Path(recipe).is_file()
+    trained = f" It was trained with {of_the_training(settings)}." if "optimizer" in settings else ""
     metadata = ModelCardData(
         library_name="transformers",
         pipeline_tag=text.pipeline_tag,
@@ -90,9 +83,14 @@ def write_card(
         template_str=_TEMPLATE.read_text("utf-8"),
         title=text.title,
         summary=summary or Summary(),
-        facts=_rows(facts.items()),
+        base_model=base_model,
+        recipe=recipe if is_named else None,
+        dataset_name=dataset_name,
+        config=config,
+        length=config.get("max_seq_length") or config["max_position_embeddings"],
+        training=of_the_data(data) + trained,
         usage=pipeline_usage(text, own_code=True),
-        labels=_rows(enumerate(text.labels)),
+        labels=list(map(_cell, text.labels)),
         metrics=_rows_with_intervals(metrics),
         plots=[(file, caption) for file, caption in PLOTS.items() if (folder / file).exists()],
         data=_rows(data.items()),

@@ -28,7 +28,7 @@ from bert_hf.inference.runner import Runner
 logger = logging.getLogger(__name__)
 Columns = dict[str, list[Any]]
 _CHECKED_CHARACTERS, _FEWEST_CHECKED = 10_000, 8  # of texts in fp32, so that the check costs under a second
-_FEW_TEXTS = 16  # for so few, setting the allocator and putting it back costs more than it saves
+_FEW_TEXTS = 16  # for so few, a thread and the allocator's setting cost more than they save
 
 
 @dataclass(frozen=True)
@@ -59,16 +59,16 @@ class Predictor(ABC):
         self.model, self.tokenizer = model, tokenizer
         self.columns: list[str] = model.config.text_columns or ["text"]
         self.runner = Runner(model, reordered=ReorderedWeights())  # whose model gives the answers
-        self._is_unchecked = False
+        self.is_unchecked = False
 
     def use_int8(self) -> None:
         """The first texts are then answered in fp32 too, and the log says how many answers differ."""
-        self._is_unchecked = True
+        self.is_unchecked = True
         self.runner = Runner(with_int8_layers(self.model, self.tokenizer), fast_dtype(self.model.device))
 
     def _check_int8(self, texts: list[list[str]], found: list[Any], options: AnswerOptions) -> None:
         exact = copy.copy(self)  # other threads go on answering in int8 meanwhile
-        exact.runner, self._is_unchecked = Runner(self.model), False
+        exact.runner, self.is_unchecked = Runner(self.model), False
         count = max(_FEWEST_CHECKED, _CHECKED_CHARACTERS * len(found) // sum(map(len, chain(*texts))))
         step = -(-len(found) // count)
         expected = exact.answer(self.tokenize([column[::step] for column in texts]), options)["prediction"]
@@ -150,15 +150,15 @@ class Predictor(ABC):
         is_large = ready is not None and len(ready[1]) > _FEW_TEXTS
         with ThreadPoolExecutor(1) as ahead, keeping_freed_memory(self.model.device) if is_large else nullcontext():
             while ready:
-                waiting = ahead.submit(next_tokenized)
+                following = ahead.submit(next_tokenized).result if is_large else next_tokenized
                 batch, rows, texts, tokenized = ready
                 found = self.answer(tokenized, options) if rows else {"prediction": [], "score": []}
-                if rows and self._is_unchecked and not options.vectors:
+                if rows and self.is_unchecked and not options.vectors:
                     self._check_int8(texts, found["prediction"], options)
                 by_row = {name: dict(zip(rows, values, strict=True)) for name, values in found.items()}
                 count = len(batch[columns[0]])
                 yield batch, {name: [values.get(row) for row in range(count)] for name, values in by_row.items()}
-                ready, cut = waiting.result(), cut + getattr(tokenized, "cut", 0)
+                ready, cut = following(), cut + getattr(tokenized, "cut", 0)
         self.say_if_cut(cut)
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -72,7 +73,7 @@ class Runner:
             self.model.eval()
         with (
             torch.no_grad(),
-            sdpa_kernel(_UNPLANNED),
+            sdpa_kernel(_UNPLANNED) if device.type == "cuda" else nullcontext(),
             autocast(device, self.dtype, cache=True),
             private_operators(self.reordered),
         ):

@@ -15,7 +15,7 @@ from bert_hf.data.batches import StepSampler
 from bert_hf.data.collators import PackingCollator
 from bert_hf.data.rows import Rows
 from bert_hf.devices import rough_flops
-from bert_hf.errors import InputError, describe
+from bert_hf.errors import InputError
 from bert_hf.runs.identity import SHAPE_THE_WEIGHTS
 from bert_hf.runs.run import Run
 from bert_hf.training.arguments import PackedTrainingArguments, checked_arguments
@@ -23,6 +23,7 @@ from bert_hf.training.fast import costs
 from bert_hf.training.fit_to_model import check_model
 from bert_hf.training.objectives import Objective
 from bert_hf.training.trainer import PackedTrainer
+from bert_hf.wording import of_the_training
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +75,7 @@ def fit(
     chosen |= {"global_batch": sampler.global_batch, "muon": args.muon}
     run.processes.on_main(run.folder.write_record)
     run.settings = _described(run, model, args, sampler)
-    logger.info("Training with  %s", describe(run.settings))
+    logger.info("Training with %s.", of_the_training(run.settings))
 
     trainer = PackedTrainer(
         model,

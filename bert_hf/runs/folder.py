@@ -188,13 +188,15 @@ class RunFolder:
             with suppress(OSError):  # unless the user has files there
                 files.folder.rmdir()
 
-    def finish(self, write_results: Callable[[Path], None], kept_steps: Sequence[str]) -> None:
+    def finish(self, write_results: Callable[[Path], None], kept_steps: Sequence[str], keeps_checkpoints: bool) -> None:
         with stopping_if_unwritable(), self.files.writing(WEIGHTS, *SAVING_FAULTS, replace_all=True) as staging:
             write_results(staging)
             self._rename_past_the_users_files(staging)
         self.record["finished"] = True
         self.write_record()
         self._remove_steps([step for step in self.steps if step not in kept_steps])
+        if not keeps_checkpoints:
+            self._remove_checkpoints("")
 
     def _rename_past_the_users_files(self, staging: Path) -> None:
         """A README.md of the user's own must neither be lost nor cost them the run. Ours becomes README.bert-hf.md."""

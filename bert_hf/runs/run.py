@@ -40,7 +40,8 @@ from bert_hf.training.trainer import PackedTrainer
 logger = logging.getLogger(__name__)
 _REPORTS = [CARD, "trainer_state.json", "loss.png"]
 _ARRAYS = "arrays.npz"
-_KEPT_STEPS = ("adapted", "teacher")  # models of use in themselves. Other steps go when the run has finished
+_KEPT_STEPS = ["adapted"]  # a model of use in itself. Other steps go when the run has finished
+_SAVING_FLAGS = {"save_steps", "save_strategy", "save_total_limit"}  # whoever sets one wants the checkpoints
 NOTHING_HELD_OUT = "Nothing is held out, so nothing is validated. --validation_file gives data for that."
 Results = dict[str, Any]  # what all_results.json holds
 
@@ -133,7 +134,7 @@ class Run:
         for what, name in [("model", name) for name in self.arguments.named_models] + others:
             if name:
                 source = Path(name).expanduser().resolve()
-                own_folders = {self.path.resolve() / step for step in ("", *_KEPT_STEPS)}
+                own_folders = {self.path.resolve() / step for step in ("", "teacher", *_KEPT_STEPS)}
                 if source.is_dir() and {source, source.parent} & own_folders:
                     raise InputError(f"--output_dir holds the {what} to start from, {source}. Choose another one.")
         given = (files or () for flag, files in vars(self.arguments).items() if flag.endswith("_file"))
@@ -305,7 +306,8 @@ class Run:
                 summary=self._summarize(scores | data_report),
             )
 
-        self.processes.on_main(lambda: self.folder.finish(write, _KEPT_STEPS))
+        keeps_checkpoints = bool(_SAVING_FLAGS & self.training.keys() or self.arguments.save_minutes)
+        self.processes.on_main(lambda: self.folder.finish(write, _KEPT_STEPS, keeps_checkpoints))
         logger.info("Saved the model in %s", self.path)
 
     def conclude(self) -> Results:

@@ -26,6 +26,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _WORTH_SAVING = 60  # seconds of training
 _MOST_SECONDS_BETWEEN_LOGS = 120  # a loss that is not finite is noticed at the next log
 _SPEEDS_OF_EVALUATION = ("_runtime", "_samples_per_second", "_steps_per_second")
+_OF_PRETRAINING = ("eval_mlm_accuracy", "eval_nsp_accuracy")
 
 
 @dataclass
@@ -141,11 +142,15 @@ class Clock(TrainerCallback):
 
 
 class ProgressBar(TrainerCallback):
-    """A log file gets a line for each log and no bar. A notebook gets the bar, with the loss on it, and evaluations."""
+    """A terminal or a notebook gets a bar with the loss on it, and a log file a line at each tenth of the run.
+
+    Each evaluation gets a line. Someone who has set the steps between logs gets every log, whole.
+    """
 
     def __init__(self, clock: Clock) -> None:
         self.clock, self.in_notebook = clock, is_in_notebook()
         self.bar: Any = None
+        self._tenths = 0
 
     def on_train_begin(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
         hidden = args.disable_tqdm or (False if self.in_notebook else None)  # None: shown on a terminal only
@@ -159,11 +164,19 @@ class ProgressBar(TrainerCallback):
         logs = kwargs["logs"]
         if self.bar is None or "train_runtime" in logs:  # outside training, the caller gets the figures back
             return
-        if self.in_notebook and "loss" in logs and not self.bar.disable:
+        share, is_brief = self.clock.progress.share, bool(self.clock.options.logs_per_run)
+        if "loss" in logs and not self.bar.disable and (is_brief or self.in_notebook):
             self.bar.set_postfix_str(describe({"loss": logs["loss"]}), refresh=False)
             return
+        if "loss" in logs and is_brief:
+            if int(10 * share) == self._tenths:
+                return
+            self._tenths = int(10 * share)
         shown = {name: value for name, value in logs.items() if not name.endswith(_SPEEDS_OF_EVALUATION)}
-        tqdm.write(f"{self.clock.progress.share:4.0%}  step {state.global_step}  {describe(shown)}", file=sys.stderr)
+        if is_brief:
+            wanted = {"loss", "eval_loss", "eval_accuracy", f"eval_{args.metric_for_best_model}", *_OF_PRETRAINING}
+            shown = {name.replace("eval_", "held-out "): value for name, value in shown.items() if name in wanted}
+        tqdm.write(f"{share:4.0%}  step {state.global_step}  {describe(shown)}", file=sys.stderr)
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self.bar.close()

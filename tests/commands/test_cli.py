@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -24,7 +25,7 @@ def test_only_the_flags_given_are_set():
         ("pretrain --learning_rat 1", "did you mean --learning_rate"),
         ("pretrain --train_file x.txt", "with --output_dir"),
         ("classify --output_dir x", "--train_file"),
-        ("tag --output_dir x", "--model_name_or_path"),
+        ("tag --output_dir x", "--train_file"),
         ("predict --model_name_or_path x", "either --text or --input_file"),
         ("inspect --train_file missing.csv", "missing.csv: there is no such file"),
         ("train", "train is not a command"),
@@ -66,3 +67,17 @@ def test_results_are_utf8_whatever_the_locale(tmp_path):
     (tmp_path / "a.csv").write_text("text,label\nfine,好\ndull,bad\n", "utf-8")
     process = start("-m", "bert_hf", "inspect", "--train_file", tmp_path / "a.csv", PYTHONIOENCODING="ascii")
     assert "好" in finish(process)
+
+
+def test_a_person_gets_a_few_lines_and_a_table_and_a_program_gets_json(encoder, reviews, tmp_path, capsys, monkeypatch):
+    flags = f"--train_file {reviews} --output_dir {tmp_path} --max_steps 60 --use_cpu"
+    main(f"classify --model_name_or_path {encoder} {flags}".split())
+    shown = capsys.readouterr().err
+    assert shown.count("  loss ") == 10 and "grad_norm" not in shown and "rows to train on" in shown
+    evaluate = f"evaluate --model_name_or_path {tmp_path} --test_file {reviews}".split()
+    main(evaluate)
+    accuracy = json.loads(capsys.readouterr().out)["test_accuracy"]
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    main(evaluate)
+    printed = capsys.readouterr()
+    assert not printed.out and re.search(rf"this model +{accuracy:.1%} \(", printed.err)

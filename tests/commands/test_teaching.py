@@ -41,9 +41,7 @@ def test_self_training_learns_what_only_the_unlabelled_texts_show(tmp_path, enco
     assert results["test_accuracy"] > max(0.9, results["test_teacher_accuracy"] + 0.1)
     assert [results[f"unlabelled_{name}"] for name in ("samples", "copies")] == [600, 3]
     assert results["train_samples"] == 100 and "eval_teacher_accuracy" not in results  # it learned from those rows
-    assert [path.name for path in tmp_path.iterdir() if path.is_dir()] == ["teacher"]
-    classify_tiny(encoder, files[0], tmp_path, overwrite=True)
-    assert not (tmp_path / "teacher").exists()
+    assert [path.name for path in tmp_path.iterdir() if path.is_dir()] == []
 
 
 @pytest.mark.parametrize("batch", [3, 20, 70])  # in the teacher's training, in the first student's, and in the last

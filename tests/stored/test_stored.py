@@ -69,6 +69,8 @@ def test_a_killed_run_resumes_to_where_it_would_have_ended(expected, capsys, nam
         wanted = {key: value for key, value in wanted.items() if not key.startswith(("eval_", "tfidf_"))}
     elif wanted.pop("eval_calibration_error", None):  # these two were of the rows that had set the calibration
         del wanted["eval_loss"]
+    if results.get("baseline") == "crf":  # it was each word's commonest tag
+        wanted = {key: value for key, value in wanted.items() if "_baseline_" not in key}
     if "unlabelled_samples" in wanted:  # format 2 stored no pseudo-labels, and they are now mixed by cross-validation
         assert results["train_loss"] < 1.25 * wanted.pop("train_loss")
     assert {key: results[key] for key in wanted} == pytest.approx(wanted, rel=2e-3)

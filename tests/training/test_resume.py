@@ -205,8 +205,11 @@ def test_a_time_budget_fits_the_schedule_and_survives_a_resume(tmp_path, corpus,
     with pytest.raises(RunStopped):
         run(stop_at=40)
     Clock.now += 9999  # the time between two starts does not count
+    at_the_end, finish = [], RunFolder.finish
+    monkeypatch.setattr(RunFolder, "finish", lambda *given: (at_the_end.extend(checkpoints(tmp_path)), finish(*given)))
     results = run(stop_at=0)
     rates = history(tmp_path, "learning_rate")
     assert (results["train_runtime"], results["train_steps"]) == (120, 101)
-    assert checkpoints(tmp_path) == ["checkpoint-101", "checkpoint-40"]  # over a minute's work is saved at the end
+    assert at_the_end == ["checkpoint-101", "checkpoint-40"]  # over a minute's work is saved before the results
+    assert not checkpoints(tmp_path)  # and nothing needs it after them
     assert 10 <= rates.index(max(rates)) <= 15 and max(rates) > 0.9e-3 and rates[-1] < 5e-5

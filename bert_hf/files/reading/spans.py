@@ -109,7 +109,7 @@ def _items(cell: Any) -> list[Any]:
         return cell.get("entities") or []
     items = cell_list(cell) or []
     if items and isinstance(items[0], dict) and "result" in items[0]:  # of several annotations, the latest counts
-        results = next((item["result"] for item in reversed(items) if not item.get("was_cancelled")), [])
+        results: list = next((item["result"] for item in reversed(items) if not item.get("was_cancelled")), [])
         return [result["value"] for result in results if "start" in result.get("value", ())]
     return items
 
@@ -126,7 +126,7 @@ def _entities(place: str, cell: Any) -> Iterator[Entity]:
         raise InputError(f'{place}: the spans must be a list, such as [[0, 3, "PER"]].')
     for item in _items(cell):
         try:
-            span = item if isinstance(item, dict) else dict(zip(("start", "end", "label"), item, strict=True))
+            span: Any = item if isinstance(item, dict) else dict(zip(("start", "end", "label"), item, strict=True))
             start, end = (int(span.get(name, span.get(f"{name}_offset"))) for name in ("start", "end"))
             labels = [cell_text(label) for label in span.get("labels") or [span["label"]]]
             if not all(labels):

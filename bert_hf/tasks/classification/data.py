@@ -33,6 +33,7 @@ from bert_hf.tasks.classification.labels import MULTI_LABEL, REGRESSION, Labels,
 from bert_hf.tasks.classification.replay import lacks_classes
 from bert_hf.tasks.classification.rows import ClassifierTokenizer, Split
 from bert_hf.tasks.fine_tuning import chooses_an_epoch, fingerprints, sources, split_rows
+from bert_hf.wording import of_the_data
 
 logger = logging.getLogger(__name__)
 
@@ -187,9 +188,9 @@ class LabelledData:
     def announce(self, config: BertHFConfig) -> None:
         for merge in self.labels.merges:
             logger.info("%s", merge)
-        reading = {"max_seq_length": config.max_seq_length, "truncation": config.truncation}
-        reading |= {"max_windows": config.max_windows} if config.window else {}
-        logger.info("Data  %s", describe(self.report | reading))
+        logger.info("%s", of_the_data(self.report))
+        how = f"read in up to {config.max_windows} windows" if config.window else f"cut ({config.truncation})"
+        logger.info("A text of over %d tokens is %s.", config.max_seq_length, how)
         if "unlabelled" in self.splits and (count := self.report.get("rows_with_no_label")):
             message = "%s rows have no label, and serve as unlabelled text. It is quicker with %s."
             logger.info(message, f"{count:,}", "--max_unlabelled_samples 0")

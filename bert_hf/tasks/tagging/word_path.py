@@ -90,5 +90,5 @@ def add_words(model: Model, words: WordWeights, mix: Mix) -> None:
     of_the_model, of_the_words = map(float, mix.weights)
     model.config.encoder_share *= of_the_model
     if model.words:  # from the tagger that this one started from
-        model.words.weight *= of_the_model
+        model.words.weight.mul_(of_the_model)
     words.add_to(model, of_the_words)
