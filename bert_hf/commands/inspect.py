@@ -22,7 +22,7 @@ def inspect(arguments: InspectArguments) -> dict[str, Any]:
     """Describes labelled rows as `classify` or `tag` would read them, and anything else as `pretrain` would."""
     source = arguments.training_source()
     names = arguments.text_column_names or []
-    if looks_tagged(source):
+    if looks_tagged(source, arguments.label_column_name):
         return _describe_tagged(TaggedReader(source, names[0] if names else None, arguments.label_column_name))
     needs_labels = arguments.label_column_name or arguments.problem_type
     if not needs_labels and any(is_plain_text(source, origin) for origin in source.origins()):

@@ -38,7 +38,7 @@ from .pairs import packed_differences, padded_differences
 from .truncation import truncate
 from .windows import in_overlapping_windows, in_windows
 from .word_path import WordPath
-from .word_tags import Spelling, WholeWords
+from .word_tags import STARTS, Spelling, WholeWords
 
 
 def _given(**inputs: Tensor | None) -> dict[str, Tensor]:
@@ -76,6 +76,8 @@ class BertHFPreTrainedModel(PreTrainedModel):
         super()._init_weights(module)
         if isinstance(module, WordPath):  # as when a classifier is loaded for other labels
             initialization.zeros_(module.weight)
+        if isinstance(module, Spelling):  # where a checkpoint lacks the table, each token is a word
+            initialization.constant_(module.table, STARTS)
         if getattr(module, "adds_to_residual", False) and self.config.pre_norm:
             depth = 2 * self.config.num_hidden_layers
             initialization.normal_(module.weight, std=self.config.initializer_range / depth**0.5)

@@ -100,3 +100,8 @@ def test_a_cell_keeps_its_line_ends_only_on_request(tmp_path, end):
     for keeps, cell in ((True, f"a{end}b"), (False, "a\nb")):
         [batch] = open_table(Source((str(tmp_path / "a.csv"),), keeps_line_ends=keeps)).batches()
         assert batch["text"] == [cell, "c"]
+
+
+def test_tags_come_before_spans_where_a_data_set_has_both(tmp_path):
+    row = {"tokens": ["U.K.", "is"], "labels": ["B-LOC", "O"], "spans": [{"start": 0, "end": 1, "label": "LOC"}]}
+    assert read(tmp_path, "a.jsonl", lines(row)).dataset["words"][:] == [["U.K.", "is"]]

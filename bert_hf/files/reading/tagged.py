@@ -41,7 +41,7 @@ def read_tagged(source: Source, word_columns: Sequence[str] | None, tag_column: 
     return Texts(**found, file_names=[str(origin) for origin in source.origins()])
 
 
-def looks_tagged(source: Source) -> bool:
+def looks_tagged(source: Source, label_column: str | None) -> bool:
     """For `inspect`, which is not told the task: by the first file's ending, its column of words, or its spans."""
     origin = source.origins()[0]
     if isinstance(origin, Path) and origin.is_file():
@@ -49,9 +49,13 @@ def looks_tagged(source: Source) -> bool:
             return True
         if format_suffix(origin) not in (".csv", *JSON_SUFFIXES, *PARQUET_SUFFIXES):
             return False
-    sample = open_shard(source, origin, ()).sample
+    try:
+        sample = open_shard(source, origin, ()).sample
+    except InputError:  # the other readers know more of the user's flags, and say what is wrong if anything is
+        return False
     has_words = any(isinstance(sample[name][0], list) for name in sample.keys() & {"tokens", "words"})
-    return has_words and "text" not in sample or any(map(has_spans, chain(*sample.values())))
+    cells = sample.get(label_column, ()) if label_column else chain(*sample.values())
+    return has_words and "text" not in sample or any(map(has_spans, cells))
 
 
 class TaggedReader(Reader):
@@ -100,8 +104,8 @@ class TaggedReader(Reader):
 
     def _of_a_table(self, origin: Path | Source) -> Iterator[Sentence]:
         shard = open_shard(self.source, origin, [name for name in (self.word_column, self.tag_column) if name])
-        has_tags = not self.tag_column and "tokens" in shard.columns and {"ner_tags", "tags"} & set(shard.columns)
-        if not has_tags and (columns := span_columns(shard, self.word_column, self.tag_column)):
+        may_have_spans = self.tag_column or not _has_lists_of_tags(shard)
+        if may_have_spans and (columns := span_columns(shard, self.word_column, self.tag_column)):
             for number, cells in shard.accepted_rows(self.skipped, columns):
                 place = f"{shard.name}, row {number}"
                 if is_unlabelled(shard, cells, columns[1]):
@@ -128,6 +132,13 @@ class TaggedReader(Reader):
         header, *rows = first_lines(path, self.source.encoding) or [""]
         has_header = {*_WORD_NAMES, "token", "word"} & set(header.lower().split("\t")) and hints_at_labels(header)
         return not has_header and not any(line.count("[") > 1 for line in rows[:1])
+
+
+def _has_lists_of_tags(shard: Shard) -> bool:
+    """Some data sets have their entities both as tags and as spans."""
+    cells = [cell for name in _TAG_NAMES for cell in shard.sample.get(name, ())]
+    has_words = not {"tokens", "words"}.isdisjoint(shard.columns)
+    return has_words and any(map(cell_list, cells)) and not any(map(has_spans, cells))
 
 
 def _has_a_word_a_row(shard: Shard) -> bool:

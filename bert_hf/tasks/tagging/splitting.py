@@ -98,7 +98,9 @@ def _spelling_table(tokenizer: PreTrainedTokenizerBase) -> torch.Tensor:
     tokens, added = tokenizer.convert_ids_to_tokens(range(len(tokenizer))), tokenizer.get_added_vocab()
     # To WordPiece, an unknown token is a whole word. Elsewhere it follows the space that starts one.
     is_whole = isinstance(tokenizer.backend_tokenizer.model, models.WordPiece)
-    kinds = dict.fromkeys([*tokenizer.all_special_tokens, BREAK], BOUNDARY)
+    # An emoji that was given a token of its own is normalised to a break too, so a text's break may get its id.
+    breaks = [token for token in added if tokenizer.backend_tokenizer.normalizer.normalize_str(token) == BREAK]
+    kinds = dict.fromkeys([*tokenizer.all_special_tokens, BREAK, *breaks], BOUNDARY)
     kinds |= {tokenizer.unk_token: STARTS if is_whole else CONTINUES}
     kinds |= dict.fromkeys(_CASE_MARKS.keys() & added, CASE_MARK)
     starts_a_word = regex.compile(rf"\s|{_BARE}").match
