@@ -65,9 +65,10 @@ def test_spans_that_cannot_stay_as_they_are_are_counted_and_named(tmp_path, capl
             assert any(f"1 span(s) {fault}" in said and f"row 1: {span}" in said for said in caplog.messages)
 
 
-def test_offsets_that_count_an_emoji_twice_are_known_by_their_text(tmp_path):
-    span = {"start": 3, "end": 6, "text": "Ada", "labels": ["PER"]}
-    assert read(tmp_path, "a.jsonl", lines({"text": "😍 Ada is", "label": [span]})).dataset["tags"][0][1] == "B-PER"
+@pytest.mark.parametrize("span", [{"start": 5, "end": 8, "text": "Ada", "labels": ["PER"]}, [5, 8, "PER"]])
+def test_offsets_that_count_an_emoji_twice_are_mended(tmp_path, span):
+    found = read(tmp_path, "a.jsonl", lines({"text": "😍😍 Ada is", "label": [span]}))
+    assert found.dataset["tags"][0] == ["O", "O", "B-PER", "O"]
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice, pairwise
 from typing import Any
 
@@ -33,7 +33,7 @@ class Entity:
     start: int
     end: int
     label: str
-    text: str | None  # where the tool writes it too
+    text: str  # empty, unless the tool writes it too
 
 
 @dataclass
@@ -47,7 +47,7 @@ class SpanReader:
         words = [match.span() for match in _WORD.finditer(text)]
         starts, ends, tags = [start for start, _ in words], [end for _, end in words], ["O"] * len(words)
         line_starts = {0, *(bisect_left(starts, match.end()) for match in regex.finditer(LINE_END, text))}
-        entities = {_located(place, text, entity) for entity in _entities(place, cell)}
+        entities = _located(place, text, list(_entities(place, cell)), set(starts), set(ends))
         for start, end, label in sorted(entities, key=lambda entity: (entity[0] - entity[1], entity)):  # longest first
             first, after = bisect_right(ends, start), bisect_left(starts, end)
             if first >= after:
@@ -133,21 +133,37 @@ def _entities(place: str, cell: Any) -> Iterator[Entity]:
                 raise ValueError
         except (TypeError, ValueError, KeyError):
             raise InputError(f"{place}: {str(item)[:80]} is no span. Each needs a start, an end and a label.") from None
-        yield from (Entity(start, end, label, span.get("text")) for label in labels)
+        yield from (Entity(start, end, label, str(span.get("text") or "")) for label in labels)
 
 
-def _located(place: str, text: str, entity: Entity) -> tuple[int, int, str]:
-    """Tools that run in a browser may count an emoji as two characters. The span's own text shows whether one did."""
-    start, end = entity.start, entity.end
-    wanted = entity.text and entity.text.replace("\\n", " ").split()  # Label Studio spells a line's end so
-    if wanted and text[start:end].replace("\\n", " ").split() != wanted:
-        in_utf16 = text.encode("utf-16-le")
-        start, end = (len(in_utf16[: 2 * offset].decode("utf-16-le", "ignore")) for offset in (start, end))
-        if text[start:end].split() != wanted:
-            raise InputError(
-                f"{place}: the span from {entity.start} to {entity.end} should be {entity.text!r}, and the text has "
-                f"{text[entity.start : entity.end]!r} there. Export the file again, without editing its texts."
-            )
-    if not 0 <= start < end <= len(text):
-        raise InputError(f"{place}: the span from {start} to {end} is not within the text's {len(text)} characters.")
-    return start, end, entity.label
+def _located(
+    place: str, text: str, entities: list[Entity], starts: set[int], ends: set[int]
+) -> set[tuple[int, int, str]]:
+    """Tools that run in a browser may count an emoji as two characters. They did, if only then all spans fit."""
+
+    def has_its_text(entity: Entity) -> bool:
+        found, wanted = (part.replace("\\n", " ").split() for part in (text[entity.start : entity.end], entity.text))
+        return found == wanted  # Label Studio spells a line's end as \n
+
+    def fits(entity: Entity) -> bool:
+        return has_its_text(entity) if entity.text else entity.start in starts and entity.end in ends
+
+    def in_characters(offset: int) -> int:
+        return len(text.encode("utf-16-le")[: 2 * offset].decode("utf-16-le", "ignore"))
+
+    for entity in entities:
+        if not 0 <= entity.start < entity.end <= len(text.encode("utf-16-le")) // 2:
+            raise _misplaced(place, entity, f"is not within the text's {len(text)} characters")
+    if not all(map(fits, entities)):
+        recounted = [replace(one, start=in_characters(one.start), end=in_characters(one.end)) for one in entities]
+        entities = recounted if all(map(fits, recounted)) else entities
+    for entity in entities:
+        if entity.text and not has_its_text(entity):
+            raise _misplaced(place, entity, f"should be {entity.text!r}, and is {text[entity.start : entity.end]!r}")
+    return {(entity.start, entity.end, entity.label) for entity in entities}
+
+
+def _misplaced(place: str, entity: Entity, fault: str) -> InputError:
+    return InputError(
+        f"{place}: the span from {entity.start} to {entity.end} {fault}. Export the file again, and edit no text in it."
+    )
