@@ -14,7 +14,7 @@ from tests.hub.loopback_hub import READ_TOKEN, WRITE_TOKEN, Repo
 MODEL_FILES = {
     "README.md", "loss.png", "config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json",
     "attention.py", "backbone.py", "packed.py", "padding.py", "configuration_bert_hf.py", "kernels.py", "layers.py",
-    "losses.py", "modeling_bert_hf.py", "pairs.py", "truncation.py", "windows.py", "word_path.py",
+    "losses.py", "modeling_bert_hf.py", "pairs.py", "truncation.py", "windows.py", "word_path.py", "word_tags.py",
 }  # fmt: skip
 
 

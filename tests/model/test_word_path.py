@@ -62,7 +62,7 @@ def test_packed_and_padded_batches_get_the_words_of_the_whole_text(pairs, readin
     texts = random_texts(0, pairs)
     fields = {"truncation": reading, "max_seq_length": 10, "max_windows": 2} if reading else {}
     model, rows, words = with_words(texts, pairs, **fields)
-    expected = predict_logits(Runner(model), rows, Tokenizer) + 0.5 * words.logits(rows, model.config)
+    expected = predict_logits(Runner(model), rows, Tokenizer) + 0.5 * word_logits(words, rows, model.config)
     words.add_to(model, 0.5)
     np.testing.assert_allclose(predict_logits(Runner(model), rows, Tokenizer), expected, atol=1e-4)
     ids = torch.from_numpy(padded(Samples(*flatten(texts)), 90))
@@ -80,7 +80,7 @@ def test_two_word_paths_add_up_and_one_of_no_weight_is_not_saved():
     assert (model.words, model.config.format_version) == (None, 1)
     first.add_to(model, 1)
     second.add_to(model, 2)
-    expected = first.logits(rows, model.config) + 2 * second.logits(rows, model.config)
+    expected = word_logits(first, rows, model.config) + 2 * word_logits(second, rows, model.config)
     np.testing.assert_allclose(word_logits(WordWeights.of(model), rows, model.config), expected, atol=1e-5)
     assert model.config.format_version == 2  # which an earlier release refuses, where it would drop the words
     with pytest.raises(ValueError, match="Pass input_ids beside inputs_embeds"):

@@ -80,7 +80,7 @@ def two(tmp_path_factory, corpus, encoder, reviews, tagged):
 
 def test_the_first_rank_prepares_the_data_for_all(two):
     first_job, _, rest = (two / "output").read_text().partition("prepared files: ")
-    assert first_job.count("Training the tokenizer") == 1 and "processes 2" in first_job
+    assert first_job.count("Training the tokenizer") == 1 and "each of 2 processes" in first_job
     assert rest.startswith("3\n")  # the lines, their hashes and their tokens
 
 
