@@ -1,8 +1,7 @@
-"""The word path: a sparse linear layer over a text's tokens and hashed pairs of them, added to a classifier's logits.
+"""The word path: a sparse linear layer over hashed terms of a text, added to a model's logits.
 
-A tagger's has the terms of word_tags.py. It reads the text before any cut,
-and it knows words that the encoder does not. Its weights are buffers: they are fitted
-apart from the encoder, and training leaves them as they are.
+A classifier's terms are the tokens before any cut, and pairs of them; a tagger's are in word_tags.py. The weights are
+buffers: they are fitted apart from the encoder, and training leaves them as they are.
 """
 
 import torch

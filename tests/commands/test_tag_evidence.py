@@ -3,6 +3,7 @@
 import json
 import random
 import string
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from bert_hf.cli import main
 from bert_hf.errors import RunStopped
 from bert_hf.tasks import encoders
 from bert_hf.tasks.tagging import probe
+from bert_hf.tasks.tagging.baseline import crf_answers
 from tests.support import FILLER, SPAN_EXPORTS, assert_same_weights, read_csv, tag_tiny
 
 TEXT = "the Zorvak was £48.20 and zorvak\r\nthe Ebbe\u0301😍 film ハル the"
@@ -141,3 +143,10 @@ def test_the_encoder_that_tells_the_tags_apart_is_chosen_and_a_resume_keeps_it(
     monkeypatch.setattr(probe, "_error", lambda *_: pytest.fail("the encoders were compared again"))
     tag_tiny(None, tagged, tmp_path / "chosen", model_name_or_path=None, max_steps=8)
     assert_same_weights(tmp_path / "chosen", tmp_path / "named")
+
+
+def test_the_crf_gives_the_same_answers_each_time():
+    rng = random.Random(0)
+    words, tags = ([rng.choices(choices, k=8) for _ in range(40)] for choices in (FILLER, "XYZ"))
+    noise = SimpleNamespace(words=words, true=tags)
+    assert crf_answers(noise, [noise]) == crf_answers(noise, [noise])

@@ -1,5 +1,7 @@
 """What a user could have had in seconds: a CRF on the words' spelling."""
 
+import ctypes
+import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -39,6 +41,7 @@ def crf_answers(training: Sentences, asked: Sequence[Sentences]) -> list[list[li
         trainer.append(_features(words[row]), tags[row])
         if (room := room - len(words[row])) < 0:
             break
+    ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None).srand(1)  # it shuffles by C's generator
     with tempfile.TemporaryDirectory() as folder:
         trainer.train(file := str(Path(folder, "crf")))
         with pycrfsuite.Tagger().open(file) as opened:
