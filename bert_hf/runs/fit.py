@@ -77,6 +77,9 @@ def fit(
     run.settings = _described(run, model, args, sampler)
     logger.info("Training with %s.", of_the_training(run.settings))
 
+    # Trainer would copy these itself, and warn that they are new.
+    ends = {name: getattr(collator.tokenizer, name) for name in ("bos_token_id", "eos_token_id")}
+    model.config.update({name: token for name, token in ends.items() if token is not None})
     trainer = PackedTrainer(
         model,
         args,

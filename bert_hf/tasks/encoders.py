@@ -23,7 +23,7 @@ _MEGABYTES = {E5: 133, MINILM: 91, MULTILINGUAL: 471, ROBERTA: 331, MULTILINGUAL
 _MOST_CLASSES_FOR_E5 = 10
 _TOKENIZER_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json"]
 _MODEL_FILES = [*_TOKENIZER_FILES, "model.safetensors"]
-_FILES_ON_USE = ["sentence_bert_config.json", "README.md"]
+_FILES_ON_USE = ["README.md", "sentence_bert_config.json"]  # only sentence encoders have the second
 
 
 def default_encoders(texts: list[str], classes: int | None, compares: bool = True) -> list[str]:
@@ -95,7 +95,7 @@ def cached_folder(name: str, needed: Sequence[str] = _MODEL_FILES, wanted: Seque
         found = Path(name, file) if Path(name).is_dir() else try_to_load_from_cache(name, file)
         return Path(found) if isinstance(found, str | Path) and Path(found).is_file() else None
 
-    if not all(map(cached, [*needed, *wanted])) and name in _MEGABYTES and not is_offline_mode():
+    if not all(map(cached, [*needed, *wanted[:1]])) and name in _MEGABYTES and not is_offline_mode():
         is_large = "model.safetensors" in needed and not cached("model.safetensors")
         logger.info("Downloading %s (%s)", name, f"{_MEGABYTES[name]} MB" if is_large else "a few small files")
         try:

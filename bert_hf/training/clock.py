@@ -144,13 +144,13 @@ class Clock(TrainerCallback):
 class ProgressBar(TrainerCallback):
     """A terminal or a notebook gets a bar with the loss on it, and a log file a line at each tenth of the run.
 
-    Each evaluation gets a line. Someone who has set the steps between logs gets every log, whole.
+    Evaluations get a line, at most one for each tenth. Whoever sets the steps between logs gets every log.
     """
 
     def __init__(self, clock: Clock) -> None:
         self.clock, self.in_notebook = clock, is_in_notebook()
         self.bar: Any = None
-        self._tenths = 0
+        self._tenths = {True: 0, False: -1}  # of the run, at the last line on training and on an evaluation
 
     def on_train_begin(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
         hidden = args.disable_tqdm or (False if self.in_notebook else None)  # None: shown on a terminal only
@@ -168,10 +168,10 @@ class ProgressBar(TrainerCallback):
         if "loss" in logs and not self.bar.disable and (is_brief or self.in_notebook):
             self.bar.set_postfix_str(describe({"loss": logs["loss"]}), refresh=False)
             return
-        if "loss" in logs and is_brief:
-            if int(10 * share) == self._tenths:
+        if is_brief:
+            if int(10 * share) == self._tenths["loss" in logs]:
                 return
-            self._tenths = int(10 * share)
+            self._tenths["loss" in logs] = int(10 * share)
         shown = {name: value for name, value in logs.items() if not name.endswith(_SPEEDS_OF_EVALUATION)}
         if is_brief:
             wanted = {"loss", "eval_loss", "eval_accuracy", f"eval_{args.metric_for_best_model}", *_OF_PRETRAINING}
