@@ -5,6 +5,7 @@ import random
 import string
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from transformers import pipeline
@@ -15,6 +16,8 @@ from bert_hf.errors import RunStopped
 from bert_hf.tasks import encoders
 from bert_hf.tasks.tagging import probe
 from bert_hf.tasks.tagging.baseline import crf_answers
+from bert_hf.tasks.tagging.sentences import Sentences
+from bert_hf.tasks.tagging.word_path import likeliest_weights
 from tests.support import FILLER, SPAN_EXPORTS, assert_same_weights, read_csv, tag_tiny
 
 TEXT = "the Zorvak was £48.20 and zorvak\r\nthe Ebbe\u0301😍 film ハル the"
@@ -150,3 +153,19 @@ def test_the_crf_gives_the_same_answers_each_time():
     words, tags = ([rng.choices(choices, k=8) for _ in range(40)] for choices in (FILLER, "XYZ"))
     noise = SimpleNamespace(words=words, true=tags)
     assert crf_answers(noise, [noise]) == crf_answers(noise, [noise])
+
+
+def test_a_word_path_that_lowers_the_held_out_f1_is_not_saved(encoder, data, tmp_path, monkeypatch):
+    """The words find these entities and the encoder does not, so a score that is turned round must drop them."""
+    score = Sentences.main_score
+    monkeypatch.setattr(Sentences, "main_score", lambda *given: -score(*given))
+    assert tag_tiny(encoder, data / "doccano.jsonl", tmp_path)["eval_f1"] < 0.2
+    assert bert_hf.load(tmp_path).model.words is None
+
+
+def test_the_weights_are_found_where_the_words_only_echo_the_encoder():
+    rng = np.random.default_rng(0)
+    logits = 2 * rng.normal(size=(20_000, 5))
+    true = (logits + rng.gumbel(size=logits.shape)).argmax(1)  # drawn from the softmax of the logits
+    parts = np.stack([logits, 0.5 * logits + 0.3 * rng.normal(size=logits.shape)], -1)
+    assert likeliest_weights(parts, true) == pytest.approx([1, 0], abs=0.06)

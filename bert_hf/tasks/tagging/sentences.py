@@ -103,6 +103,13 @@ class Sentences:
                 scores |= with_interval(name, values, sums["given" if name == "precision" else "true"][0])
         return scores
 
+    def main_score(self, given: list[list[str]], chosen: np.ndarray) -> float:
+        """F1, or with plain tags accuracy, on the `chosen` sentences."""
+        if not self.tags.mark_entities:
+            return float(np.mean([same for row in chosen for same in map(eq, given[row], self.true[row])]))
+        sums = {name: counts[chosen].sum() for name, counts in self._counts(given)[1].items()}
+        return float(precision_recall_f1(**sums)["f1"])
+
     def loss(self, logits: np.ndarray) -> Scores:
         """The encoder's, as the mean over the tokens."""
         losses = -log_softmax(logits.astype(np.float64), axis=1)[np.arange(len(logits)), self.token_tags]

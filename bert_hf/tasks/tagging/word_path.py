@@ -62,6 +62,19 @@ class Mix:
     logits: np.ndarray | None = None  # of the held-out tokens, decoded: each fold's by the other folds' weights
 
 
+def likeliest_weights(parts: np.ndarray, true: np.ndarray) -> np.ndarray:
+    """Those that give the `true` tags the least cross-entropy. `parts` is [words, tags, 2]."""
+    parts, words = parts.astype(np.float64), np.arange(len(true))
+
+    def cost(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        logs, away = log_softmax(parts @ weights, 1), weights - _USUAL
+        slope = np.einsum("wt,wtp->p", np.exp(logs), parts) - parts[words, true].sum(0)
+        return _STIFFNESS * away @ away - logs[words, true].sum(), 2 * _STIFFNESS * away + slope
+
+    # The two parts are much alike, so the valley is narrow, and a loose tolerance would stop the search at its start.
+    return minimize(cost, _USUAL, jac=True, bounds=[(0.1, None), (0, None)], tol=1e-12).x if len(true) else _USUAL
+
+
 def weigh(model: Model, words: WordWeights, held_out: Sentences | None, encoder_logits: np.ndarray | None) -> Mix:
     if held_out is None:
         return Mix(_USUAL)
@@ -69,20 +82,22 @@ def weigh(model: Model, words: WordWeights, held_out: Sentences | None, encoder_
     parts = np.stack([own, _features(_terms(model, held_out), words.terms) @ words.weight], -1)  # [tokens, tags, 2]
     is_counted = np.isin(np.arange(len(parts)), _counted(model, held_out))
 
+    def decoded(logits: np.ndarray) -> np.ndarray:
+        return held_out.tokenized.through(model, lambda found, given: found.decode(given, model.config), logits)
+
+    without_words = held_out.answers(decoded(own))
+
     def best_weights(known: np.ndarray) -> np.ndarray:
-        given, true = parts[known & is_counted].astype(np.float64), held_out.token_tags[known & is_counted]
-
-        def cost(weights: np.ndarray) -> float:
-            loss = -log_softmax(given @ weights, 1)[np.arange(len(true)), true].sum() if len(true) else 0
-            return loss + _STIFFNESS * np.square(weights - _USUAL).sum()
-
-        found = minimize(cost, _USUAL, bounds=[(0.1, None), (0, None)], tol=1e-4).x
-        return np.where(found < _LEAST_WEIGHT, 0, found)
+        found = likeliest_weights(parts[known & is_counted], held_out.token_tags[known & is_counted])
+        # A lower loss can come with a lower F1, since the words say O of every name that they have not seen.
+        answers = held_out.answers(decoded(parts @ found)), without_words
+        rows = np.unique(held_out.sentence_of_tokens[known])
+        is_worse = len(rows) and held_out.main_score(answers[0], rows) < held_out.main_score(answers[1], rows)
+        return np.array([1.0, 0.0]) if is_worse else np.where(found < _LEAST_WEIGHT, 0, found)
 
     folds = held_out.sentence_of_tokens * FOLDS // len(held_out.true)  # neighbours stay together: they share names
     logits = out_of_fold(folds, parts.shape[1], lambda known, held: parts[held] @ best_weights(known))
-    logits = held_out.tokenized.through(model, lambda found, given: found.decode(given, model.config), logits)
-    return Mix(best_weights(np.ones(len(parts), bool)), logits)
+    return Mix(best_weights(np.ones(len(parts), bool)), decoded(logits))
 
 
 @torch.no_grad()
