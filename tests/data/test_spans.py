@@ -106,3 +106,8 @@ def test_a_cell_keeps_its_line_ends_only_on_request(tmp_path, end):
 def test_tags_come_before_spans_where_a_data_set_has_both(tmp_path):
     row = {"tokens": ["U.K.", "is"], "labels": ["B-LOC", "O"], "spans": [{"start": 0, "end": 1, "label": "LOC"}]}
     assert read(tmp_path, "a.jsonl", lines(row)).dataset["words"][:] == [["U.K.", "is"]]
+
+
+def test_an_emoji_gives_a_span_no_room_past_the_end(tmp_path):
+    with pytest.raises(InputError, match="not within the text's 6 characters"):
+        read(tmp_path, "a.jsonl", lines({"text": "😍😍 Ada", "label": [[3, 7, "PER"]]}))

@@ -151,13 +151,13 @@ def _located(
     def in_characters(offset: int) -> int:
         return len(text.encode("utf-16-le")[: 2 * offset].decode("utf-16-le", "ignore"))
 
-    for entity in entities:
-        if not 0 <= entity.start < entity.end <= len(text.encode("utf-16-le")) // 2:
-            raise _misplaced(place, entity, f"is not within the text's {len(text)} characters")
-    if not all(map(fits, entities)):
+    utf16_length = len(text.encode("utf-16-le")) // 2
+    if not all(map(fits, entities)) and all(0 <= one.start < one.end <= utf16_length for one in entities):
         recounted = [replace(one, start=in_characters(one.start), end=in_characters(one.end)) for one in entities]
         entities = recounted if all(map(fits, recounted)) else entities
     for entity in entities:
+        if not 0 <= entity.start < entity.end <= len(text):
+            raise _misplaced(place, entity, f"is not within the text's {len(text)} characters")
         if entity.text and not has_its_text(entity):
             raise _misplaced(place, entity, f"should be {entity.text!r}, and is {text[entity.start : entity.end]!r}")
     return {(entity.start, entity.end, entity.label) for entity in entities}
