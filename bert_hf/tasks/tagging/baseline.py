@@ -34,7 +34,7 @@ def crf_answers(training: Sentences, asked: Sequence[Sentences]) -> list[list[li
     words, tags = training.words, training.true
     if not asked:
         return []
-    # Of CRFsuite's ways to train, the averaged perceptron was as accurate as L-BFGS or more, in a fifth of the time.
+    # Of CRFsuite's ways to train, the averaged perceptron was about as accurate as L-BFGS, and much quicker.
     trainer = pycrfsuite.Trainer("ap", {"max_iterations": 15, "feature.possible_transitions": True}, verbose=False)
     room = _MOST_WORDS_TIMES_TAGS / (10 + len({tag for sentence in tags for tag in sentence}))
     for row in np.random.default_rng(0).permutation(len(words)):
