@@ -76,6 +76,6 @@ def _train(run: Run, texts: Corpora) -> None:
         raise InputError("No token was masked in the whole run, so there was nothing to predict. Give more text.")
 
     # 5. The scores, a few filled masks, and the saved model.
-    scores = trainer.training_figures | reports.held_out_scores(trainer)
+    scores = trainer.training_figures | reports.held_out_scores(trainer, data)
     run.processes.on_main(lambda: reports.log_filled_masks(model, tokenizer, validation or data.corpus))
     run.finish(Trained.by(trainer), scores, data.report, MASK_FILLING)

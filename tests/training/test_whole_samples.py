@@ -89,5 +89,13 @@ def test_nsp_leaves_chance_within_a_hundred_steps(tmp_path):
     documents = ("\n".join(" ".join(rng.choice(subjects[n % 8], 8)) for _ in range(4)) for n in range(600))
     (tmp_path / "text.txt").write_text("\n\n".join(documents))
     options = {"objective": "mlm+nsp", "max_steps": 100, "per_device_train_batch_size": 32, "vocab_size": 450}
-    assert pretrain_tiny(tmp_path / "text.txt", tmp_path / "out", **options)["eval_nsp_accuracy"] > 0.8
+    results = pretrain_tiny(tmp_path / "text.txt", tmp_path / "out", **options)
+    assert results["eval_nsp_accuracy"] > 0.8
+    # One random reply in eight is on the same subject, and cannot be told from the true one.
+    assert results["eval_overlap_accuracy"] == pytest.approx(1 - 1 / 16, abs=0.06)
     assert json.loads((tmp_path / "out" / "config.json").read_text())["next_sentence_compares"]
+
+
+def test_shared_words_say_nothing_of_random_lines(tmp_path, corpus):
+    results = pretrain_tiny(corpus, tmp_path, objective="mlm+nsp", validation_split_percentage=50, max_steps=1)
+    assert results["eval_overlap_accuracy_low"] < 0.5 < results["eval_overlap_accuracy_high"]

@@ -10,12 +10,14 @@ from bert_hf.data.rows import Rows
 from bert_hf.hub.card import Summary
 from bert_hf.inference.scores import Scores, shown, with_interval
 from bert_hf.model import BertHFForPreTraining
+from bert_hf.tasks.pretraining.data import PretrainingData
+from bert_hf.tasks.pretraining.word_overlap import overlap_accuracy
 from bert_hf.training.trainer import PackedTrainer
 
 logger = logging.getLogger(__name__)
 
 
-def held_out_scores(trainer: PackedTrainer) -> Scores:
+def held_out_scores(trainer: PackedTrainer, data: PretrainingData) -> Scores:
     """Of the weights that the model ends with. They have usually been evaluated already."""
     if trainer.eval_dataset is None:
         return {}
@@ -24,7 +26,11 @@ def held_out_scores(trainer: PackedTrainer) -> Scores:
     scores = {
         name: found[name] for name in found if name.startswith("eval_") and not name.endswith(("_runtime", "_second"))
     }
-    trials = {"eval_mlm_accuracy": scores.get("eval_masked_tokens", 0), "eval_nsp_accuracy": len(trainer.eval_dataset)}
+    if data.collator.next_sentence:
+        known, held_out = map(trainer.get_test_dataloader, (data.corpus, data.validation))
+        scores["eval_overlap_accuracy"] = overlap_accuracy(known, held_out, data.frequency_losses)
+    trials = dict.fromkeys(["eval_nsp_accuracy", "eval_overlap_accuracy"], len(data.validation))
+    trials["eval_mlm_accuracy"] = scores.get("eval_masked_tokens", 0)
     for name in trials.keys() & scores.keys():
         scores |= with_interval(name, np.array([scores[name]]), trials[name])
     if scores.get("eval_mlm_loss", 0) >= scores.get("eval_unigram_loss", np.inf):
@@ -58,6 +64,8 @@ def summarize(results: Scores) -> Summary:
         lines.append(f"The loss is {loss:.2f}; word frequencies alone score {baseline:.2f}.")
     if "eval_nsp_accuracy" in results:
         lines.append(f"Next-sentence prediction is right for {shown(results, 'eval_nsp_accuracy')} of the pairs.")
+    if "eval_overlap_accuracy" in results:
+        lines.append(f"The words that a pair's texts share give {shown(results, 'eval_overlap_accuracy')}.")
     remark = (
         "This model has learned nothing that the held-out text can show: it does no better than word frequencies. "
         "Check the data with `bert-hf inspect`, then try more text or a longer run."
