@@ -17,6 +17,8 @@ SAMPLE = Path(__file__).parent.parent / "sample" / "film_talk.txt"
 _MOST_ERROR = 0.1  # of a layer's outputs, as a share of their spread
 # Without VNNI, an x86 CPU adds pairs of products in 16 bits, which full-range weights would overflow.
 _HAS_FULL_RANGE = torch.cpu.get_capabilities().get("avx512_vnni", False)
+# There oneDNN's matrix product also lays the weights out anew at each call, and its 1x1 convolution does not.
+_PREFERS_CONVOLUTION = torch.cpu.get_capabilities().get("avx2", False) and not _HAS_FULL_RANGE
 
 
 class Int8Linear(nn.Module):
@@ -30,20 +32,40 @@ class Int8Linear(nn.Module):
         self.weight, self.bias = layer.weight, layer.bias
         weight = layer.weight.detach()
         steps = weight.abs().amax(1).clamp(min=1e-12) / (127 if _HAS_FULL_RANGE else 63)
-        self.packed = torch.ops.onednn.qlinear_prepack((weight / steps[:, None]).round_().to(torch.int8), None)
-        self.steps, self.zeros = steps, torch.zeros(len(steps), dtype=torch.long)
+        rounded = (weight / steps[:, None]).round_()
+        # oneDNN has fast kernels for unsigned inputs only, so each gets 128 added. This bias takes that off again:
+        # given a zero point, oneDNN would add up all the weights anew at each call.
+        self.product = _int8_product(rounded.to(torch.int8), steps, bias=-128 * rounded.sum(1) * steps)
 
     def forward(self, states: Tensor) -> Tensor:
         # 126, since in bf16 a product may come out a little too high.
-        factor = 126 / _largest_sizes(states).clamp_(min=1e-12)
-        rounded, step = (states * factor).round_().to(torch.int8), factor.reciprocal()
-        shifted = rounded.view(torch.uint8).add_(128)  # oneDNN has fast kernels for unsigned inputs only
-        product = torch.ops.onednn.qlinear_pointwise(
-            shifted, 1.0, 128, self.packed, self.steps, self.zeros, None, 1.0, 0, states.dtype, "none", [], ""
-        )
+        step = _largest_sizes(states).clamp_(min=1e-12).div_(126)
+        shifted = (states / step).round_().to(torch.int8).view(torch.uint8).add_(128)
+        product = self.product(shifted, states.dtype)
         if self.bias is None:
             return product.mul_(step)
         return torch.addcmul(self.bias.to(states.dtype), product, step, out=product)
+
+
+def _int8_product(weight: Tensor, steps: Tensor, bias: Tensor) -> Callable[[Tensor, torch.dtype], Tensor]:
+    """A function from uint8 [..., inputs] to [..., outputs]. `weight` is int8, and `steps` has each output's scale."""
+    onednn, (outputs, inputs) = torch.ops.onednn, weight.shape
+    scales = steps, torch.zeros(outputs, dtype=torch.long), bias
+    if not _PREFERS_CONVOLUTION:
+        packed = onednn.qlinear_prepack(weight, None)
+        return lambda rows, dtype: onednn.qlinear_pointwise(
+            rows, 1.0, 0, packed, *scales, 1.0, 0, dtype, "none", [], ""
+        )
+
+    plain = [1, 1], [0, 0], [1, 1], 1  # stride, padding, dilation and groups
+    packed = onednn.qconv_prepack(weight[:, :, None, None], steps, 1.0, 0, *plain, [1, inputs, 1, 64])
+
+    def convolve(rows: Tensor, dtype: torch.dtype) -> Tensor:
+        image = rows.reshape(1, 1, -1, inputs).permute(0, 3, 1, 2)  # one line of pixels, with the channels last
+        found = onednn.qconv_pointwise(image, 1.0, 0, packed, *scales, *plain, 1.0, 0, dtype, "none", [], "")
+        return found.permute(0, 2, 3, 1).reshape(*rows.shape[:-1], outputs)
+
+    return convolve
 
 
 def _largest_sizes(states: Tensor) -> Tensor:
