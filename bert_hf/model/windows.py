@@ -47,10 +47,15 @@ def in_windows(inputs: dict[str, Tensor], window: int) -> tuple[dict[str, Tensor
     return windows, owners[:, None] == owners[:, None].expand_as(columns[..., 0]).flatten()
 
 
-def overlapping_count(tokens: Any, window: int) -> Any:
-    """How many windows a tagger needs. Each answers for its middle, and has an eighth of its room to each side."""
+def _room_and_middle(window: int) -> tuple[int, int]:
+    """A tagger's window answers for its middle, and has an eighth of its room to each side."""
     room = window - 2
-    most = room - 2 * (room // 8)
+    return room, room - 2 * (room // 8)
+
+
+def overlapping_count(tokens: Any, window: int) -> Any:
+    """How many windows a tagger needs."""
+    room, most = _room_and_middle(window)
     return 1 + (tokens > room) * ((tokens + most - 1) // most - 1)
 
 
@@ -65,7 +70,7 @@ def in_overlapping_windows(inputs: dict[str, Tensor], window: int) -> tuple[dict
     """As `in_windows`, for a tagger; and [texts, width], where each token's answer is among the windows' tokens."""
     mask = inputs["attention_mask"]
     texts, width = mask.shape
-    room, middle = window - 2, window - 2 - 2 * ((window - 2) // 8)
+    room, middle = _room_and_middle(window)
     most = 1 + torch.sym_min(1, width // (room + 3)) * ((width + middle - 3) // middle - 1)  # `overlapping_count`
     most = torch.sym_max(1, most)
     numbers, columns = torch.arange(most, device=mask.device)[:, None], torch.arange(width, device=mask.device)

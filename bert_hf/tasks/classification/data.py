@@ -28,8 +28,9 @@ from bert_hf.runs.run import NOTHING_HELD_OUT, Run
 from bert_hf.tasks import memory
 from bert_hf.tasks.classification import defaults
 from bert_hf.tasks.classification.class_names import class_texts, given_names, names_as_rows
+from bert_hf.tasks.classification.class_weights import class_weights
 from bert_hf.tasks.classification.decisions import has_label
-from bert_hf.tasks.classification.labels import MULTI_LABEL, REGRESSION, Labels, are_withheld
+from bert_hf.tasks.classification.labels import REGRESSION, Labels, are_withheld
 from bert_hf.tasks.classification.replay import lacks_classes
 from bert_hf.tasks.classification.rows import ClassifierTokenizer, Split
 from bert_hf.tasks.fine_tuning import chooses_an_epoch, fingerprints, sources, split_rows
@@ -39,7 +40,6 @@ logger = logging.getLogger(__name__)
 
 _ABSURD = 50  # times as far from the median as all but a twentieth of the targets
 _NO_LABEL, _FEWEST_UNLABELLED = "rows with no label", 10
-_RARE = 10  # a class that is over this many times rarer than the commonest would never be predicted, and is weighted up
 
 
 class LabelledData:
@@ -104,7 +104,8 @@ class LabelledData:
         lacks = bool(has_classes) and lacks_classes(self.training.labels, known, len(labels.names), self.memory)
         self.replays = run.choices.keep("replays", lacks)
         usual = "none" if self.replays else None  # the file's shares say nothing of how rare a class is
-        self.weights = run.choices.keep("loss_weights", self._class_weights(arguments.class_weights or usual))
+        weights = class_weights(arguments.class_weights or usual, labels, self.training.labels)
+        self.weights = run.choices.keep("loss_weights", weights)
         if labels.problem_type == REGRESSION:
             self._name_absurd_targets()
         self._favours_rare_classes = bool(self.weights) and not arguments.class_weights
@@ -210,35 +211,6 @@ class LabelledData:
             place = self.training.examples.place(self.training.rows[distances.argmax()])
             message = "%s: the target %g is far beyond the others, and outweighs them. Correct it, and train again."
             closing_logger.warning(message, place, targets[distances.argmax()])
-
-    def _class_weights(self, text: str | None) -> list[float]:
-        """Empty if all weigh alike. Balanced weights give each class the same total, or each label's two sides."""
-        names, targets = self.labels.names, self.training.labels
-        if text == "none" or text is None and self.labels.problem_type == REGRESSION:
-            return []
-        if text is None:
-            counts = targets.sum(0) if targets.ndim == 2 else np.bincount(targets, minlength=len(names))
-            weights = np.where(counts > 0, counts.max() / _RARE / counts.clip(min=1), 1).clip(min=1)
-            return weights.tolist() if weights.max() > 1 else []
-        if self.labels.problem_type == REGRESSION:
-            raise InputError("Regression has no classes. Leave out --class_weights.")
-        if text == "balanced" and self.labels.problem_type == MULTI_LABEL:
-            return ((len(targets) - targets.sum(0)).clip(min=1) / targets.sum(0).clip(min=1)).tolist()
-        if text == "balanced":
-            return (len(targets) / len(names) / np.bincount(targets, minlength=len(names)).clip(min=1)).tolist()
-        weights = np.ones(len(names))
-        for item in text.split(","):
-            name, _, weight = item.rpartition("=")
-            try:
-                weights[names.index(name.strip())] = float(weight)
-            except ValueError:
-                weights[:] = np.nan
-            if not (weights > 0).all():
-                raise InputError(
-                    f"--class_weights cannot read {item!r}. Write 'balanced', 'none', or label=weight with weights "
-                    f"above 0 and labels among {names[:30]}."
-                )
-        return weights.tolist()
 
 
 def _asks_to_validate(run: Run, files: Collection[str]) -> bool:
