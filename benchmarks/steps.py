@@ -139,6 +139,8 @@ def time_ours(row: dict[str, Any], changes: dict[str, Any]) -> None:
 
     transformers.trainer.DEFAULT_CALLBACKS.append(Stopwatch(warm, block, describe))
     training = {"per_device_train_batch_size": spec.batch} | changes.pop("training", {})
+    # So that little time goes into the probe. On a GPU, the length of a run also decides if it is compiled.
+    training |= {"max_steps": warm + steps + 1} if spec.classifies and not ON_GPU else {}
     flags = spec.flags | changes | {"training": training}
     classify(ClassifyArguments(**flags)) if spec.classifies else pretrain(PretrainArguments(**flags))
 

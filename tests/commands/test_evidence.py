@@ -8,18 +8,18 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from transformers import AutoTokenizer, pipeline
+from transformers import AutoModelForMaskedLM, AutoTokenizer, pipeline
 
 import bert_hf
 from bert_hf.cli import main
 from bert_hf.errors import InputError, RunStopped
 from bert_hf.tasks import encoders
-from bert_hf.tasks.classification import probe
+from bert_hf.tasks.classification import defaults, doubts, probe
 from bert_hf.tasks.classification.class_names import class_texts
 from bert_hf.tasks.classification.labels import SINGLE_LABEL, Labels
 from bert_hf.tasks.classification.mixing import mix
 from bert_hf.training.objectives import LabelLoss
-from tests.support import BAD, FILLER, GOOD, assert_same_weights, read_csv, tiny_model, weights
+from tests.support import BAD, FILLER, GOOD, assert_same_weights, history, read_csv, tiny_model, weights
 
 CPU = {"use_cpu": True, "bf16": False}
 TOPICS = ["music", "actor", "ending"]
@@ -148,6 +148,16 @@ def test_choosing_among_models_of_noise_scores_as_noise():
     assert np.mean(right) < 0.58
 
 
+def test_the_weights_of_two_parts_that_are_much_alike_are_found():
+    rng, model = np.random.default_rng(0), tiny_model(bert_hf.BertHFForSequenceClassification, num_labels=77)
+    labels = rng.integers(77, size=5000)
+    # These are the true log odds, so the best weights are 1 and 0. The other part only adds a little noise to them.
+    true = 2.5 * (rng.normal(size=(5000, 77)) + 2.5 * np.eye(77)[labels])
+    parts = np.stack([true, true + 0.35 * rng.normal(size=true.shape)], -1).astype(np.float32)
+    found = mix([parts], labels, np.arange(5000) % 2, np.array([1.2, 0.12]), LabelLoss(), model)
+    assert found.weights == pytest.approx([1, 0], abs=0.04)
+
+
 def test_with_no_encoder_named_those_within_reach_are_compared(tmp_path, encoder, blind, monkeypatch, caplog):
     absent = str(tmp_path / "absent")
     (tmp_path / "absent").mkdir()
@@ -250,3 +260,24 @@ def test_changed_labels_come_first_among_the_doubtful(tmp_path, encoder, rows):
     first = read_csv(tmp_path / "doubtful_labels.csv")[: len(changed)]
     assert np.isin([int(row["row"]) - 1 for row in first], changed).sum() >= 0.95 * len(changed)
     assert all(row["likelier_label"] in row["text"] and row["label"] != row["likelier_label"] for row in first[:5])
+
+
+def test_a_short_run_on_a_large_encoder_reads_few_rows_before_it_trains(tmp_path, encoder, monkeypatch):
+    read, features = [], probe.predict_features
+    for module in (probe, doubts):
+        monkeypatch.setattr(module, "predict_features", lambda *given: read.append(len(given[1])) or features(*given))
+    monkeypatch.setattr(defaults, "flops_per_token", lambda _: 1e10)
+    flags = {"fit_head": False, "max_steps": 10, "per_device_train_batch_size": 30}
+    bert_hf.classify(about_topics(2400), model_name_or_path=encoder, output_dir=tmp_path, **flags, **CPU)
+    assert read == [100, 100]
+
+
+def test_a_head_on_features_that_hardly_vary_is_tuned_from_logits_that_dropout_does_not_drown(tmp_path, encoder):
+    model = AutoModelForMaskedLM.from_pretrained(encoder)
+    model.config.hidden_dropout_prob = 0.1
+    model.encoder.embeddings.tokens.weight.data[:, 0] += 30  # each token's state is then nearly the same
+    model.save_pretrained(tmp_path / "flat")
+    AutoTokenizer.from_pretrained(encoder).save_pretrained(tmp_path / "flat")
+    flags = {"pooling": "mean", "max_steps": 1, "logging_steps": 1}
+    bert_hf.classify(about_topics(300), model_name_or_path=tmp_path / "flat", output_dir=tmp_path / "c", **flags, **CPU)
+    assert history(tmp_path / "c", "loss")[0] < 2.5

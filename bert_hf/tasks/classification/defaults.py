@@ -15,10 +15,12 @@ from bert_hf.runs.run import Run
 from bert_hf.tasks.classification.labels import SINGLE_LABEL
 from bert_hf.tasks.classification.metrics import METRICS
 from bert_hf.tasks.fine_tuning import fine_tuning_rate, tuning_settings
+from bert_hf.training.fast.costs import flops_per_token
 
 LONGEST_DOCUMENT = 2048  # tokens of one text that windows read
 SELF_TRAINING_ROWS, SELF_TRAINING_TOKENS = 20_000, 2_000_000  # of unlabelled text; more adds time, and little else
 _FROZEN_ENCODER_RATE = 2e-3
+_SECONDS_OF_FLOPS = 1e12  # about ten, on a laptop
 _OF_TRAINING = {"num_train_epochs", "per_device_train_batch_size", "gradient_accumulation_steps", *SHAPE_THE_WEIGHTS}
 _OF_TRAINING -= {"seed", "data_seed"}
 MOST_ROWS_LEFT_FROZEN = 200  # with so few, tuning lost more often than it gained, and no row can be spared to find out
@@ -41,6 +43,16 @@ def settings(
     rate = _FROZEN_ENCODER_RATE if run.arguments.freeze_encoder else fine_tuning_rate(config)
     metric = METRICS[config.problem_type][0]
     return tuning_settings(run, metric, learning_rate=rate, global_batch=batch, num_train_epochs=float(epochs))
+
+
+def affordable_rows(run: Run, config: BertHFConfig, rows: TokenizedRows) -> int:
+    """How many the frozen encoder reads in a ninth of the time that training will take, or else in seconds."""
+    flags = run.training
+    trained = len(rows) * flags.get("num_train_epochs", 3)
+    if flags.get("max_steps", -1) > 0:
+        trained = flags["max_steps"] * flags.get("per_device_train_batch_size", 32)
+    trained_in_seconds = _SECONDS_OF_FLOPS / flops_per_token(config) / rows.lengths.mean()
+    return int(3 * max(trained / 9, trained_in_seconds))  # reading a row costs a third of training on it
 
 
 def freezes_encoder(run: Run) -> bool:

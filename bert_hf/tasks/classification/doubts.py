@@ -14,6 +14,7 @@ from bert_hf.runs.run import Run
 from bert_hf.tasks.classification.calibration import Calibrator
 from bert_hf.tasks.classification.data import LabelledData
 from bert_hf.tasks.classification.decisions import in_users_units
+from bert_hf.tasks.classification.defaults import affordable_rows
 from bert_hf.tasks.classification.labels import REGRESSION
 from bert_hf.tasks.classification.probe import WORD_UNIT, Probe
 from bert_hf.tasks.classification.reports import Scored
@@ -32,8 +33,8 @@ def check_other_rows(run: Run, data: LabelledData, start: Candidate, probe: Prob
     """The probe's `logits` for `rows` of the training file that it was not fitted on. The encoder is still frozen."""
     config, rows = start.model.config, start.training
     unprobed = np.setdiff1d(np.arange(len(rows.input_ids)), probe.rows)
-    # Checking may cost a ninth of three epochs, and nothing of a time budget.
-    most = 0 if run.arguments.max_minutes else min(len(rows), int(_MOST_TOKENS / rows.lengths.mean()))
+    most = min(affordable_rows(run, config, rows), len(rows), int(_MOST_TOKENS / rows.lengths.mean()))
+    most = 0 if run.arguments.max_minutes else most
     others = replace(rows, numbers=subset(unprobed, most, run.data_seed))
     if not len(others):
         return {"rows": others.numbers, "logits": probe.logits[:0]}

@@ -53,7 +53,8 @@ def mix(
             return total.item(), torch.autograd.grad(total, weights)[0].double().numpy()
 
         bounds = [(0.1, None), *[(0, None)] * (len(prior) - 1)]
-        found = minimize(cost, prior, jac=True, bounds=bounds, options={"ftol": 1e-5})
+        # Parts that are much alike make a narrow valley, in which a loose tolerance would stop the search early.
+        found = minimize(cost, prior, jac=True, bounds=bounds, options={"ftol": 1e-9})
         return found.fun, np.where(found.x < _LEAST_WEIGHT, 0, found.x).astype(np.float32)
 
     def best(fits: list[tuple[float, np.ndarray]]) -> int:

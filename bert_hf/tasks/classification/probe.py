@@ -18,6 +18,7 @@ from bert_hf.runs.run import Run
 from bert_hf.tasks.classification import metrics
 from bert_hf.tasks.classification.calibration import Calibration, Calibrator
 from bert_hf.tasks.classification.data import LabelledData
+from bert_hf.tasks.classification.defaults import affordable_rows
 from bert_hf.tasks.classification.heads import (
     Head,
     cosine_head,
@@ -42,6 +43,8 @@ logger = logging.getLogger(__name__)
 
 WORD_UNIT = 4.0  # brings an SVM's margin to about the size of a logit
 _COMPARED_ROWS = 200  # on which a tuned model's logits are compared with the probe's
+_DROPOUT_VARIANCE = 0.1 / 0.9  # of a feature, as a share of its square
+_MOST_NOISE = 3.0  # in logits
 
 
 @dataclass
@@ -58,7 +61,7 @@ class Probe:
     weight: np.ndarray  # of its head, which has the first and the last of those
     bias: np.ndarray
     fitted_logits: np.ndarray  # that head's, for all `rows`
-    size: np.ndarray  # the factor that makes them as large as the encoder's alone would be
+    size: np.ndarray  # the factor that makes them as large as the encoder's alone would be, if dropout allows
     replayed_features: np.ndarray  # see replay.py; empty unless an earlier classifier is updated
     replayed_labels: np.ndarray
 
@@ -148,11 +151,14 @@ def fit_probe(run: Run, data: LabelledData, candidates: list[Candidate], objecti
     if data.has_only_names:
         head = cosine_head(best.features[labels.argsort()], candidates[mixed.chosen].model.depth)
     alone, fitted = encoder(best.features), head(best.features)
+    size = np.sqrt((alone.var(0).sum() + 1e-9) / (fitted.var(0).sum() + 1e-9))
+    # Where all texts have nearly the same features, the head's weights are huge, and dropout would drown its answers.
+    noise = np.sqrt(np.mean(np.square(head.weight) @ np.square(best.features).mean(0)) * _DROPOUT_VARIANCE)
     return {
         **{"rows": rows, "folds": folds, "logits": mixed.logits, "logits_of_each": np.stack(mixed.logits_of_each)},
         **{"chosen": np.array(mixed.chosen), "weights": mixed.weights, "weight": head.weight, "bias": head.bias},
         "fitted_logits": fitted,
-        "size": np.array(np.sqrt((alone.var(0).sum() + 1e-9) / (fitted.var(0).sum() + 1e-9)), np.float32),
+        "size": np.array(min(size, _MOST_NOISE / (noise + 1e-9)), np.float32),
         "replayed_features": best.replayed[0],
         "replayed_labels": best.replayed[1],
     }
@@ -164,6 +170,9 @@ def _rows_to_probe(run: Run, data: LabelledData, candidates: list[Candidate]) ->
     # This takes a tenth of a time budget at most, where reading a token costs a third of training on it.
     flops = 0.3 * 60 * (run.arguments.max_minutes or np.inf) * rough_flops(run.processes.device, run.dtype)
     affordable = min(200_000, flops / sum(flops_per_token(found.model.config) for found in candidates)) / tokens
+    if run.arguments.fit_head is False and len(candidates) == 1 and not data.has_few_labels and not data.replays:
+        # Such a probe chooses little, so it must cost little.
+        affordable = min(affordable, affordable_rows(run, candidates[0].model.config, candidates[0].training))
     most = int(max(min(max(2000, 20 * classes), affordable), 2 * classes))
     return subset_with_every_class(data.training.rows, data.training.targets, most, run.data_seed)
 
