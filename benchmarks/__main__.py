@@ -27,6 +27,7 @@ from benchmarks import (
     scale,
     serving,
     steps,
+    students,
     tagging,
     time_to_loss,
     whole_jobs,
@@ -46,13 +47,14 @@ _STAGED_PARTS = {
     "commands": commands.run,
     "tag-speed": tagging.run_speed,
     **{f"tag-{row}": partial(tagging.run_accuracy, row=row) for row in tagging.ROWS},
+    "students": students.run,
     "intervals": intervals.run,
     "labelling": labelling.run,
     "defaults": on_a_gpu.run_defaults,
     "showcase": on_a_gpu.run_showcase,
 }
 _PARTS = [*_STEP_ROWS, *_PLAIN_PARTS, "loss"]
-_OTHER_PARTS = ["quality", "accuracy", "full-accuracy", "rates", "serve-short", "serve-long", "serve-student"]
+_OTHER_PARTS = ["quality", "accuracy", "full-accuracy", "rates", "serve-short", "serve-long"]
 _OTHER_PARTS += [*_LONG_PLAIN_PARTS, *_STAGED_PARTS]
 # The most important come first, since the deadline may cut off the last.
 _GPU_PARTS = ["tests", "defaults", "cornell+short", "accuracy", "predict", "full"]

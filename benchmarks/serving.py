@@ -1,4 +1,4 @@
-"""Serving a classifier on the CPU, beside `pipeline` and ONNX Runtime: many texts, one text, and the first answer."""
+"""Serving a classifier on the CPU, beside `pipeline` and ONNX Runtime: many texts, and one at a time."""
 
 import time
 from collections.abc import Callable
@@ -10,20 +10,29 @@ import torch
 
 from benchmarks import inputs, quality
 from benchmarks.jobs import Job, keep_freed_memory
+from bert_hf.arguments import ExportArguments
+from bert_hf.commands.export import export
+from bert_hf.tasks.classification.labels import Labels
 
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-_STUDENT = "sentence-transformers/all-MiniLM-L6-v2"
 _ONE_TEXT = "A warm and funny film, though a little too long."
 # The file, how many of its rows are read and how many times over, and the batch size at which stock is fastest
-_TEXTS = {"SST-2": ("sst2/dev.tsv*", 872, 3, 16), "IMDB": ("imdb/test.csv*", 2000, 1, 1)}
-Answer = Callable[[list[str]], list[int]]
+_TEXTS = {
+    "SST-2": ("sst2/dev.tsv*", 872, 3, 16),
+    "Banking77": ("banking77/test.csv*", 3080, 1, 32),
+    "IMDB": ("imdb/test.csv*", 2000, 1, 1),
+}
+_ROUNDS = 3
+Answer = Callable[[list[str]], list[int]]  # class numbers
+Contenders = dict[str, tuple[str, Any, dict[str, str]]]  # the kind, the model and its options
 
 
 def _ours(model: str, _: int, dtype: str = "float32") -> Answer:
     import bert_hf
 
     loaded = bert_hf.load(model, dtype=dtype, use_cpu=True)
-    return lambda texts: [row["prediction"] in ("POSITIVE", "1") for row in loaded.predict(texts)]
+    numbers = {name: number for number, name in enumerate(loaded.labels)}
+    return lambda texts: [numbers[row["prediction"]] for row in loaded.predict(texts)]
 
 
 def _in_order_of_length(answer: Answer) -> Answer:
@@ -39,7 +48,7 @@ def _pipeline(model: str, batch: int) -> Answer:
 
     keep_freed_memory()
     piped = transformers.pipeline("text-classification", model, device="cpu", batch_size=batch, truncation=True)
-    return _in_order_of_length(lambda texts: [row["label"] == "POSITIVE" for row in piped(texts)])
+    return _in_order_of_length(lambda texts: [piped.model.config.label2id[row["label"]] for row in piped(texts)])
 
 
 def _onnx_runtime(folder: str, batch: int, file: str) -> Answer:
@@ -64,15 +73,15 @@ def _onnx_runtime(folder: str, batch: int, file: str) -> Answer:
     return answer
 
 
-def export_stock_onnx(folder: str) -> dict[str, float]:
+def export_stock_onnx(name: str, folder: str) -> dict[str, float]:
     """As ONNX Runtime's guide to transformers has it: export, fuse, and quantise dynamically."""
     import onnx
     import transformers
     from onnxruntime.quantization import quantize_dynamic
     from onnxruntime.transformers.optimizer import optimize_model
 
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(MODEL, attn_implementation="eager")
-    transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(name, attn_implementation="eager")
+    transformers.AutoTokenizer.from_pretrained(name).save_pretrained(folder)
     names, ids = ["input_ids", "attention_mask"], torch.ones(2, 7, dtype=torch.long)
     options = {"input_names": names, "dynamic_axes": dict.fromkeys(names, {0: "batch", 1: "length"})}
     # Only in the older exporter's graph does the optimiser find attention, and fuse it.
@@ -84,59 +93,57 @@ def export_stock_onnx(folder: str) -> dict[str, float]:
     return fused.get_fused_operator_statistics()
 
 
-def serve(kind: str, model: str, data: str, name: str | None, options: dict[str, str]) -> dict[str, float]:
-    """Texts a second and accuracy on the data `name`, with tokenizing, once warm. With no name, one answer."""
-    pattern, count, times, batch = _TEXTS[name or "SST-2"]
+def serve(kind: str, model: str, data: str, name: str, options: dict[str, str]) -> dict[str, float]:
+    """Texts a second and accuracy on the data `name`, with tokenizing, once warm."""
+    pattern, count, times, batch = _TEXTS[name]
     answer = {"ours": _ours, "pipeline": _pipeline, "onnx": _onnx_runtime}[kind](model, batch, **options)
     answer([_ONE_TEXT])
-    if name is None:
-        return {}
-    found = quality.examples(inputs.Paths(Path(data), Path()), pattern).dataset
-    found = found.select(np.random.default_rng(0).permutation(len(found))[:count])
-    texts, labels = found["text"][:] * times, [cell[0] in ("1", "positive") for cell in found["label"]] * times
+    found = quality.examples(inputs.Paths(Path(data), Path()), pattern)
+    rows = np.random.default_rng(0).permutation(len(found.dataset))[:count]
+    texts, labels = found.dataset.select(rows)["text"][:] * times, np.tile(Labels.fit(found).encode(found)[rows], times)
     start = time.perf_counter()
     right = np.equal(answer(texts), labels)
     results = {"texts_per_second": len(texts) / (time.perf_counter() - start), "accuracy": float(right.mean())}
-    if name == "SST-2":
-        start = time.perf_counter()
-        for text in texts[:100]:
-            answer([text])
-        results["ms_for_one_text"] = 10 * (time.perf_counter() - start)
+    if name != "IMDB":
+        results["ms_for_one_text"] = min(_milliseconds_each(answer, texts[:100]) for _ in range(_ROUNDS))
     return results
 
 
-def distil(data: str, folder: str) -> dict[str, float]:
-    import bert_hf
+def _milliseconds_each(answer: Answer, texts: list[str]) -> float:
+    start = time.perf_counter()
+    for text in texts:
+        answer([text])
+    return 1000 * (time.perf_counter() - start) / len(texts)
 
-    files = inputs.Paths(Path(data), Path()).find("sst2/train.tsv*")
-    flags = {"teacher": MODEL, "pooling": "stock", "num_train_epochs": 1, "validation_split_percentage": 1}
-    return bert_hf.classify(files, model_name_or_path=_STUDENT, output_dir=folder, **flags).metrics
+
+def stock_onnx(paths: inputs.Paths, model: str) -> Path:
+    folder = paths.work / f"onnx-{Path(model).name}"
+    if not (folder / "int8.onnx").exists():
+        Job(paths.work, "export stock", export_stock_onnx, name=model, folder=folder).result()
+    return folder
 
 
-def run(paths: inputs.Paths, part: str) -> dict[str, Any]:
-    """`part` is short, long or student."""
-    stock, student = paths.work / "stock-onnx", paths.work / "student"
-    if not (stock / "int8.onnx").exists():
-        Job(paths.work, "export stock", export_stock_onnx, folder=stock).result()
-    contenders: dict[str, tuple[str, Any, dict[str, str]]] = {
-        "ONNX Runtime, int8": ("onnx", stock, {"file": "int8.onnx"}),
-        "bert-hf, int8": ("ours", MODEL, {"dtype": "int8"}),
-        "ONNX Runtime, fp32": ("onnx", stock, {"file": "fp32.onnx"}),
-        "bert-hf, fp32": ("ours", MODEL, {}),
-        "pipeline": ("pipeline", MODEL, {}),
-    }
-    if part == "student":
-        if not (student / "all_results.json").exists():
-            Job(paths.work, "distil", distil, data=paths.data, folder=student).result()
-        contenders = dict(list(contenders.items())[:1]) | {"student, int8": ("ours", student, {"dtype": "int8"})}
-    name, table = "IMDB" if part == "long" else "SST-2", {}
-    if part == "long":  # it is slower than ONNX Runtime, and would take ten minutes to show it again
-        del contenders["pipeline"]
+def compare(paths: inputs.Paths, name: str, contenders: Contenders) -> dict[str, Any]:
+    table = {}
     for contender, (kind, model, options) in contenders.items():
         call = {"kind": kind, "model": model, "data": paths.data, "options": options}
         table[contender] = Job(paths.work, contender, serve, name=name, **call).result()
         table[contender].pop("process_seconds", None)
-        if part == "short" and kind != "onnx":
-            cold = Job(paths.work, contender, serve, name=None, **call).result()
-            table[contender]["seconds_to_first_answer"] = cold["process_seconds"]
-    return {f"Serving, {part}: {name}": table}
+    return table
+
+
+def run(paths: inputs.Paths, part: str) -> dict[str, Any]:
+    """`part` is short or long."""
+    stock = stock_onnx(paths, MODEL)
+    contenders: Contenders = {
+        "ONNX Runtime, int8": ("onnx", stock, {"file": "int8.onnx"}),
+        "bert-hf, int8": ("ours", MODEL, {"dtype": "int8"}),
+        "ONNX Runtime, fp32": ("onnx", stock, {"file": "fp32.onnx"}),
+        "bert-hf, fp32": ("ours", MODEL, {}),
+    }
+    if part == "long":  # `pipeline` is slower than ONNX Runtime, and would take ten minutes to show it again
+        return {"Serving, IMDB": compare(paths, "IMDB", contenders)}
+    if not (exported := paths.work / "our-onnx").exists():
+        export(ExportArguments(model_name_or_path=MODEL, format="onnx", quantize="int8", output_dir=str(exported)))
+    contenders |= {"bert-hf, its int8 export": ("ours", exported, {}), "pipeline": ("pipeline", MODEL, {})}
+    return {"Serving, SST-2": compare(paths, "SST-2", contenders)}

@@ -181,6 +181,7 @@ class ClassifyArguments(LabelArguments, FineTuningArguments):
     unlabelled_file: list[str] | None = flag("Texts without labels. The model also learns from pseudo-labels for them.")
     max_unlabelled_samples: int | None = flag("Use a seeded subset of this many of those texts. 0 uses none.")
     teacher: str | None = flag("A trained classifier, whose answers the model learns to give.")
+    keep_layers: int | None = flag("Use only the encoder's first so many layers, for a model that answers sooner.")
     truncation: Literal["windows", "head_tail", "head", "tail"] | None = flag("How a long text is read or cut.")
     max_windows: int | None = flag("The most windows of --max_seq_length tokens that are read of one text.")
     pooling: Literal["last4_mean", "last4", "cls", "mean", "stock"] | None = flag(

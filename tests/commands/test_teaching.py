@@ -77,6 +77,22 @@ def test_a_student_learns_its_teachers_answers_and_resumes(tmp_path, encoder, fi
         classify_tiny(encoder, reviews, tmp_path / "teacher", teacher=options["teacher"], overwrite=True)
 
 
+def test_a_student_of_one_layer_is_cut_from_its_own_teacher(tmp_path, encoder, files, reviews, at_batch):
+    teacher = tmp_path / "teacher"
+    classify_tiny(encoder, reviews, teacher, max_steps=80, learning_rate=3e-3)
+    options = {"teacher": str(teacher), "keep_layers": 1, "test_file": [str(files[1])], "max_steps": 20}
+    assert classify_tiny(teacher, reviews, tmp_path / "whole", **options)["test_accuracy"] > 0.9
+    student = bert_hf.load(tmp_path / "whole").model
+    assert len(student.encoder.layers) == 1 and student.classifier.in_features == student.config.hidden_size
+    at_batch(9)
+    with pytest.raises(RunStopped):
+        classify_tiny(teacher, reviews, tmp_path / "stopped", **options)
+    classify_tiny(teacher, reviews, tmp_path / "stopped", **options)
+    assert_same_weights(tmp_path / "stopped", tmp_path / "whole")
+    with pytest.raises(InputError, match="has only 2 layers"):
+        classify_tiny(encoder, reviews, tmp_path / "none", keep_layers=3)
+
+
 @pytest.mark.parametrize("problem", ["multi_label_classification", "regression", "pairs"])
 def test_every_kind_of_classifier_self_trains_from_python(tmp_path, encoder, problem, monkeypatch):
     given, join = {}, teaching.with_soft_labels

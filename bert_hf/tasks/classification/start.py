@@ -56,6 +56,7 @@ def starting_classifiers(run: Run, data: LabelledData) -> list[Candidate]:
 
     # A head is kept only from a model that has no rivals.
     base = load_config(names[0]) if len(names) == 1 else None
+    base = base if base and _layers(arguments, base) == base.num_hidden_layers else None  # it read the last layers
     kind = arguments.problem_type or (SINGLE_LABEL if data.has_only_names else None)
     if data.has_only_names and kind != SINGLE_LABEL:
         raise InputError("From --class_names alone, a classifier gives one class a text. Leave out --problem_type.")
@@ -99,17 +100,28 @@ def _candidate(run: Run, data: LabelledData, saved: BertHFConfig | None, name: s
         fields |= (_stock_head(name, base) if has_new_head else kept) | {"truncation": "longest_first"}
 
     set_seed(run.seed)
-    model = load_model(BertHFForSequenceClassification, source, **fields)
+    model = load_model(BertHFForSequenceClassification, source, num_hidden_layers=_layers(arguments, base), **fields)
     change_vocabulary(model, own, tokenizer)
     if not has_new_head:
         _copy_head(load_model(BertHFForSequenceClassification, name, new_head=False), model)
         logger.info("The head of %s is kept, with %d new label(s).", name, len(data.labels.names) - data.known)
     elif head_of(base) == OF_TEXTS:
-        logger.info("The head of %s was for other labels or another pooling, so a new one is trained.", name)
+        logger.info("The head of %s was for other labels, layers or pooling, so a new one is trained.", name)
     if not saved:
         tokenizer = tokenizer_for_classifier(model.config, tokenizer, prefix)
     training = ClassifierTokenizer(tokenizer, model.config, data.uses_words).split(data.training)
     return Candidate(name, model, tokenizer, training, has_new_head, keeps_head, reading)
+
+
+def _layers(arguments: ClassifyArguments, base: BertHFConfig) -> int:
+    kept = arguments.keep_layers
+    if kept is None or kept == base.num_hidden_layers:
+        return base.num_hidden_layers
+    if base.backbone is not None:
+        raise InputError(f"--keep_layers cannot shorten a {base.backbone['model_type']} encoder. Choose another one.")
+    if kept > base.num_hidden_layers:
+        raise InputError(f"--keep_layers is {kept}, and this encoder has only {base.num_hidden_layers} layers.")
+    return kept
 
 
 def take_up(run: Run, candidate: Candidate) -> None:
@@ -120,7 +132,8 @@ def take_up(run: Run, candidate: Candidate) -> None:
         run.choices.keep(key, value)
     model.encoder.requires_grad_(not defaults.freezes_encoder(run))
     # A Hub encoder's table is much of each step, and tuning it moves only the words that training happens to show.
-    if run.choices.keep("freezes_embeddings", not model.config.from_scratch):
+    # With few layers left, though, most of what a model learns has to go there.
+    if run.choices.keep("freezes_embeddings", not model.config.from_scratch and not run.arguments.keep_layers):
         model.get_input_embeddings().requires_grad_(False)
 
 
