@@ -19,7 +19,6 @@ _OF_TWO_LAYERS = {"keep_layers": 2, "pooling": "cls", "fit_head": False}
 _OF_ALL = {"learning_rate": 5e-4, "per_device_train_batch_size": 64, "validation_split_percentage": 2}
 STUDENTS: dict[str, dict[str, dict[str, Any]]] = {
     "SST-2": {
-        "1 layer": {"keep_layers": 1, "num_train_epochs": 2},
         "2 layers, 40,000 sentences": _OF_TWO_LAYERS | {"num_train_epochs": 2, "sentences": 40_000},
         "2 layers, 80,000 sentences": _OF_TWO_LAYERS | {"num_train_epochs": 3, "sentences": 80_000},
     },
