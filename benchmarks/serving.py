@@ -22,7 +22,8 @@ _TEXTS = {
     "Banking77": ("banking77/test.csv*", 3080, 1, 32),
     "IMDB": ("imdb/test.csv*", 2000, 1, 1),
 }
-_ROUNDS = 3
+_LEAST_SECONDS = 12  # a shared CPU's speed changes from one second to the next
+_ROUNDS = 3  # of single texts, of which the quickest counts
 Answer = Callable[[list[str]], list[int]]  # class numbers
 Contenders = dict[str, tuple[str, Any, dict[str, str]]]  # the kind, the model and its options
 
@@ -89,7 +90,10 @@ def export_stock_onnx(name: str, folder: str) -> dict[str, float]:
     fused = optimize_model(f"{folder}/plain.onnx", "bert", model.config.n_heads, model.config.dim)
     fused.save_model_to_file(f"{folder}/fp32.onnx")
     options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
-    quantize_dynamic(f"{folder}/fp32.onnx", f"{folder}/int8.onnx", per_channel=True, extra_options=options)
+    narrow = not torch.cpu.get_capabilities().get("avx512_vnni")  # without it, full-range weights overflow
+    quantize_dynamic(
+        f"{folder}/fp32.onnx", f"{folder}/int8.onnx", per_channel=True, reduce_range=narrow, extra_options=options
+    )
     return fused.get_fused_operator_statistics()
 
 
@@ -101,9 +105,10 @@ def serve(kind: str, model: str, data: str, name: str, options: dict[str, str]) 
     found = quality.examples(inputs.Paths(Path(data), Path()), pattern)
     rows = np.random.default_rng(0).permutation(len(found.dataset))[:count]
     texts, labels = found.dataset.select(rows)["text"][:] * times, np.tile(Labels.fit(found).encode(found)[rows], times)
-    start = time.perf_counter()
-    right = np.equal(answer(texts), labels)
-    results = {"texts_per_second": len(texts) / (time.perf_counter() - start), "accuracy": float(right.mean())}
+    start, passes = time.perf_counter(), 0
+    while time.perf_counter() - start < _LEAST_SECONDS:
+        right, passes = np.equal(answer(texts), labels), passes + 1
+    results = {"texts_per_second": passes * len(texts) / (time.perf_counter() - start), "accuracy": float(right.mean())}
     if name != "IMDB":
         results["ms_for_one_text"] = min(_milliseconds_each(answer, texts[:100]) for _ in range(_ROUNDS))
     return results
