@@ -79,7 +79,8 @@ def _train(run: Run, data: LabelledData) -> None:
     if arguments.adapt_epochs:
         texts = data.training.examples, data.training.rows, tokenizer, config.max_seq_length
         adapted = run.model_step("adapted", lambda: adapt(run, *texts, minutes["adapted"]))
-        model.encoder.load_state_dict(load_model(BertHFModel, adapted).state_dict())
+        layers = config.num_hidden_layers
+        model.encoder.load_state_dict(load_model(BertHFModel, adapted, num_hidden_layers=layers).state_dict())
         compared = None
 
     # 4. The probe: linear models on the frozen encoder, the words and the class names. Tuning starts from its head.

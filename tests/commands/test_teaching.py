@@ -10,7 +10,7 @@ from bert_hf.errors import InputError, RunStopped
 from bert_hf.tasks.classification import teaching
 from bert_hf.tasks.classification.pseudo_labels import with_neighbours
 from bert_hf.tasks.classification.topic_model import mixing_shares
-from tests.support import BAD, FILLER, GOOD, assert_same_weights, classify_tiny, write_rows
+from tests.support import BAD, FILLER, GOOD, assert_same_weights, classify_tiny, weights, write_rows
 
 DEFAULTS = {"max_steps": None, "per_device_train_batch_size": None}
 
@@ -91,6 +91,13 @@ def test_a_student_of_one_layer_is_cut_from_its_own_teacher(tmp_path, encoder, f
     assert_same_weights(tmp_path / "stopped", tmp_path / "whole")
     with pytest.raises(InputError, match="has only 2 layers"):
         classify_tiny(encoder, reviews, tmp_path / "none", keep_layers=3)
+
+
+def test_a_shortened_encoder_takes_its_layers_from_the_adapted_one(tmp_path, encoder, reviews):
+    classify_tiny(encoder, reviews, tmp_path, keep_layers=1, adapt_epochs=1, freeze_encoder=True)
+    name = "encoder.layers.0.qkv.weight"
+    assert weights(tmp_path)[name].equal(weights(tmp_path / "adapted")[name])
+    assert not weights(tmp_path)[name].equal(weights(encoder)[name])
 
 
 @pytest.mark.parametrize("problem", ["multi_label_classification", "regression", "pairs"])

@@ -163,15 +163,16 @@ def test_a_huge_token_does_not_coarsen_the_others(dtype):
 
 
 @pytest.mark.parametrize("shape", [(1,), (7,), (3, 5)])
-def test_the_int8_convolution_is_the_int8_product(monkeypatch, shape):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_int8_convolution_is_the_int8_product(monkeypatch, shape, dtype):
     torch.manual_seed(0)
     layer, states, found = torch.nn.Linear(70, 45), torch.randn(*shape, 70) + 1, []
     for convolves in (False, True):
         monkeypatch.setattr("bert_hf.convert.int8._PREFERS_CONVOLUTION", convolves)
         with torch.no_grad():
-            found.append(Int8Linear(layer)(states))
+            found.append(Int8Linear(layer)(states.to(dtype)))
     torch.testing.assert_close(*found)
-    torch.testing.assert_close(found[0], layer(states), atol=0.05, rtol=0)
+    torch.testing.assert_close(found[0].float(), layer(states), atol=0.05, rtol=0)
 
 
 def test_a_sensitive_layer_stays_in_float(trained):

@@ -78,7 +78,7 @@ def ask_teacher(run: Run, name: str, data: LabelledData) -> dict[str, np.ndarray
     """For `with_soft_labels`. A larger model's doubts about the labelled rows are worth learning too."""
     teacher, splits = Teacher(run, name, data), data.splits.keys() & {"train", "unlabelled"}
     if run.processes.device.type == "cpu" and torch.cpu.get_capabilities().get("avx2"):
-        teacher.classifier.use_int8()  # twice as fast, and a student cannot tell the difference
+        teacher.classifier.use_int8()  # about twice as fast, with nearly the same answers
         teacher.runner = teacher.classifier.runner
     return {split: as_targets(teacher.logits(data.splits[split]), data.labels.problem_type) for split in splits}
 
