@@ -27,6 +27,9 @@ def hub(monkeypatch, tmp_path):
         for name in ("HF_HUB_DISABLE_XET", "HF_HUB_DISABLE_TELEMETRY"):
             monkeypatch.setenv(name, "1")
             monkeypatch.setattr(constants, name, True)
+        # The client's own default. A huge one, as is set for a slow mirror, overflows when it connects.
+        monkeypatch.setenv("HF_HUB_ETAG_TIMEOUT", "10")
+        monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 10)
         monkeypatch.setenv("HF_ENDPOINT", server.url)
         monkeypatch.setenv("HF_TOKEN", WRITE_TOKEN)
         monkeypatch.setenv("HF_HUB_OFFLINE", "0")
