@@ -16,7 +16,7 @@ from bert_hf.tasks.classification.labels import Labels
 
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _ONE_TEXT = "A warm and funny film, though a little too long."
-# The file, how many of its rows are read and how many times over, and the batch size at which stock is fastest
+# The file, how many of its rows are read and how many times over, and stock's batch size
 _TEXTS = {
     "SST-2": ("sst2/dev.tsv*", 872, 3, 16),
     "Banking77": ("banking77/test.csv*", 3080, 1, 32),
