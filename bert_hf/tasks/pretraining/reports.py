@@ -11,7 +11,6 @@ from bert_hf.hub.card import Summary
 from bert_hf.inference.scores import Scores, shown, with_interval
 from bert_hf.model import BertHFForPreTraining
 from bert_hf.tasks.pretraining.data import PretrainingData
-from bert_hf.tasks.pretraining.word_overlap import overlap_accuracy
 from bert_hf.training.trainer import PackedTrainer
 
 logger = logging.getLogger(__name__)
@@ -27,6 +26,8 @@ def held_out_scores(trainer: PackedTrainer, data: PretrainingData) -> Scores:
         name: found[name] for name in found if name.startswith("eval_") and not name.endswith(("_runtime", "_second"))
     }
     if data.collator.next_sentence:
+        from bert_hf.tasks.pretraining.word_overlap import overlap_accuracy  # only NSP needs its libraries
+
         known, held_out = map(trainer.get_test_dataloader, (data.corpus, data.validation))
         scores["eval_overlap_accuracy"] = overlap_accuracy(known, held_out, data.frequency_losses)
     trials = dict.fromkeys(["eval_nsp_accuracy", "eval_overlap_accuracy"], len(data.validation))
