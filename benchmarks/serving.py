@@ -12,18 +12,18 @@ from benchmarks import inputs, quality
 from benchmarks.jobs import Job, keep_freed_memory
 from bert_hf.arguments import ExportArguments
 from bert_hf.commands.export import export
+from bert_hf.convert.int8 import HAS_FULL_RANGE
 from bert_hf.tasks.classification.labels import Labels
 
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-_ONE_TEXT = "A warm and funny film, though a little too long."
-# The file, how many of its rows are read and how many times over, and stock's batch size
+# The file, how many of its rows are read, and stock's batch size
 _TEXTS = {
-    "SST-2": ("sst2/dev.tsv*", 872, 3, 16),
-    "Banking77": ("banking77/test.csv*", 3080, 1, 32),
-    "IMDB": ("imdb/test.csv*", 2000, 1, 1),
+    "SST-2": ("sst2/dev.tsv*", 872, 16),
+    "Banking77": ("banking77/test.csv*", 3080, 32),
+    "IMDB": ("imdb/test.csv*", 2000, 1),
 }
 _LEAST_SECONDS = 12  # a shared CPU's speed changes from one second to the next
-_ROUNDS = 3  # of single texts, of which the quickest counts
+_ROUNDS, _SINGLE_TEXTS = 7, 100
 Answer = Callable[[list[str]], list[int]]  # class numbers
 Contenders = dict[str, tuple[str, Any, dict[str, str]]]  # the kind, the model and its options
 
@@ -90,28 +90,40 @@ def export_stock_onnx(name: str, folder: str) -> dict[str, float]:
     fused = optimize_model(f"{folder}/plain.onnx", "bert", model.config.n_heads, model.config.dim)
     fused.save_model_to_file(f"{folder}/fp32.onnx")
     options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
-    narrow = not torch.cpu.get_capabilities().get("avx512_vnni")  # without it, full-range weights overflow
+    narrow = not HAS_FULL_RANGE
     quantize_dynamic(
         f"{folder}/fp32.onnx", f"{folder}/int8.onnx", per_channel=True, reduce_range=narrow, extra_options=options
     )
     return fused.get_fused_operator_statistics()
 
 
-def serve(kind: str, model: str, data: str, name: str, options: dict[str, str]) -> dict[str, float]:
-    """Texts a second and accuracy on the data `name`, with tokenizing, once warm."""
-    pattern, count, times, batch = _TEXTS[name]
-    answer = {"ours": _ours, "pipeline": _pipeline, "onnx": _onnx_runtime}[kind](model, batch, **options)
-    answer([_ONE_TEXT])
+def _answerer(name: str, kind: str, model: str, options: dict[str, str]) -> Answer:
+    return {"ours": _ours, "pipeline": _pipeline, "onnx": _onnx_runtime}[kind](model, _TEXTS[name][2], **options)
+
+
+def _labelled_texts(data: str, name: str) -> tuple[list[str], np.ndarray]:
+    pattern, count, _ = _TEXTS[name]
     found = quality.examples(inputs.Paths(Path(data), Path()), pattern)
     rows = np.random.default_rng(0).permutation(len(found.dataset))[:count]
-    texts, labels = found.dataset.select(rows)["text"][:] * times, np.tile(Labels.fit(found).encode(found)[rows], times)
+    return found.dataset.select(rows)["text"][:], Labels.fit(found).encode(found)[rows]
+
+
+def serve(data: str, name: str, contender: list) -> dict[str, float]:
+    """Texts a second and accuracy on the data `name`, with tokenizing, once warm."""
+    answer, (texts, labels) = _answerer(name, *contender), _labelled_texts(data, name)
+    answer(texts[:2])
     start, passes = time.perf_counter(), 0
     while time.perf_counter() - start < _LEAST_SECONDS:
         right, passes = np.equal(answer(texts), labels), passes + 1
-    results = {"texts_per_second": passes * len(texts) / (time.perf_counter() - start), "accuracy": float(right.mean())}
-    if name != "IMDB":
-        results["ms_for_one_text"] = min(_milliseconds_each(answer, texts[:100]) for _ in range(_ROUNDS))
-    return results
+    return {"texts_per_second": passes * len(texts) / (time.perf_counter() - start), "accuracy": float(right.mean())}
+
+
+def serve_one_at_a_time(data: str, name: str, contenders: Contenders) -> dict[str, float]:
+    """Each contender's milliseconds a text, in its median round. They take turns, so the CPU's moods hit all alike."""
+    answers = {title: _answerer(name, *contender) for title, contender in contenders.items()}
+    texts = _labelled_texts(data, name)[0][:_SINGLE_TEXTS]
+    rounds = [[_milliseconds_each(answer, texts) for answer in answers.values()] for _ in range(_ROUNDS)]
+    return dict(zip(answers, np.median(rounds, 0).tolist(), strict=True))
 
 
 def _milliseconds_each(answer: Answer, texts: list[str]) -> float:
@@ -128,12 +140,21 @@ def stock_onnx(paths: inputs.Paths, model: str) -> Path:
     return folder
 
 
+def our_onnx(paths: inputs.Paths, model: Any) -> Path:
+    folder = paths.work / f"our-onnx-{Path(model).name}"
+    if not folder.exists():
+        export(ExportArguments(model_name_or_path=str(model), format="onnx", quantize="int8", output_dir=str(folder)))
+    return folder
+
+
 def compare(paths: inputs.Paths, name: str, contenders: Contenders) -> dict[str, Any]:
-    table = {}
-    for contender, (kind, model, options) in contenders.items():
-        call = {"kind": kind, "model": model, "data": paths.data, "options": options}
-        table[contender] = Job(paths.work, contender, serve, name=name, **call).result()
-        table[contender].pop("process_seconds", None)
+    table, call = {}, {"data": paths.data, "name": name}
+    for title, contender in contenders.items():
+        table[title] = Job(paths.work, title, serve, contender=contender, **call).result()
+        table[title].pop("process_seconds", None)
+    if name != "IMDB":
+        each = Job(paths.work, "one at a time", serve_one_at_a_time, contenders=contenders, **call).result()
+        table = {title: found | {"ms_for_one_text": each[title]} for title, found in table.items()}
     return table
 
 
@@ -148,7 +169,6 @@ def run(paths: inputs.Paths, part: str) -> dict[str, Any]:
     }
     if part == "long":  # `pipeline` is slower than ONNX Runtime, and would take ten minutes to show it again
         return {"Serving, IMDB": compare(paths, "IMDB", contenders)}
-    if not (exported := paths.work / "our-onnx").exists():
-        export(ExportArguments(model_name_or_path=MODEL, format="onnx", quantize="int8", output_dir=str(exported)))
-    contenders |= {"bert-hf, its int8 export": ("ours", exported, {}), "pipeline": ("pipeline", MODEL, {})}
+    contenders["bert-hf, its int8 export"] = "ours", our_onnx(paths, MODEL), {}
+    contenders["pipeline"] = "pipeline", MODEL, {}
     return {"Serving, SST-2": compare(paths, "SST-2", contenders)}

@@ -74,5 +74,8 @@ def run(paths: inputs.Paths) -> Iterator[tuple[str, dict]]:
     for task, students in STUDENTS.items():
         graphs = serving.stock_onnx(paths, teacher_of(paths, task))
         contenders = {"teacher, ONNX Runtime, int8": ("onnx", graphs, {"file": "int8.onnx"})}
-        contenders |= {name: ("ours", student_of(paths, task, name), {"dtype": "int8"}) for name in students}
+        for name in students:
+            student = student_of(paths, task, name)
+            contenders[name] = "ours", student, {"dtype": "int8"}
+            contenders[f"{name}, exported"] = "ours", serving.our_onnx(paths, student), {}
         yield f"Students, {task}", serving.compare(paths, task, contenders)

@@ -77,10 +77,9 @@ def _train(run: Run, data: LabelledData) -> None:
 
     # 3. With --adapt_epochs, more MLM on the training texts.
     if arguments.adapt_epochs:
-        texts = data.training.examples, data.training.rows, tokenizer, config.max_seq_length
+        texts = data.training.examples, data.training.rows, tokenizer, config
         adapted = run.model_step("adapted", lambda: adapt(run, *texts, minutes["adapted"]))
-        layers = config.num_hidden_layers
-        model.encoder.load_state_dict(load_model(BertHFModel, adapted, num_hidden_layers=layers).state_dict())
+        model.encoder.load_state_dict(load_model(BertHFModel, adapted).state_dict())
         compared = None
 
     # 4. The probe: linear models on the frozen encoder, the words and the class names. Tuning starts from its head.

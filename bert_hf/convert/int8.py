@@ -16,9 +16,9 @@ from bert_hf.errors import InputError
 SAMPLE = Path(__file__).parent.parent / "sample" / "film_talk.txt"
 _MOST_ERROR = 0.1  # of a layer's outputs, as a share of their spread
 # Without VNNI, an x86 CPU adds pairs of products in 16 bits, which full-range weights would overflow.
-_HAS_FULL_RANGE = torch.cpu.get_capabilities().get("avx512_vnni", False)
+HAS_FULL_RANGE = torch.cpu.get_capabilities().get("avx512_vnni", False)
 # There oneDNN's matrix product also lays the weights out anew at each call, and its 1x1 convolution does not.
-_PREFERS_CONVOLUTION = torch.cpu.get_capabilities().get("avx2", False) and not _HAS_FULL_RANGE
+_PREFERS_CONVOLUTION = torch.cpu.get_capabilities().get("avx2", False) and not HAS_FULL_RANGE
 
 
 class Int8Linear(nn.Module):
@@ -31,7 +31,7 @@ class Int8Linear(nn.Module):
         super().__init__()
         self.weight, self.bias = layer.weight, layer.bias
         weight = layer.weight.detach()
-        steps = weight.abs().amax(1).clamp(min=1e-12) / (127 if _HAS_FULL_RANGE else 63)
+        steps = weight.abs().amax(1).clamp(min=1e-12) / (127 if HAS_FULL_RANGE else 63)
         rounded = (weight / steps[:, None]).round_()
         # oneDNN has fast kernels for unsigned inputs only, so each gets 128 added. This bias takes that off again:
         # given a zero point, oneDNN would add up all the weights anew at each call.

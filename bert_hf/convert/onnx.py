@@ -63,21 +63,23 @@ class _Int8Linear(nn.Module):
         super().__init__()
         weight, self.bias = layer.weight.detach(), layer.bias
         # Seven bits, since the file may be served on a CPU where eight would overflow.
-        self.steps = nn.Buffer(weight.abs().amax(1).clamp(min=1e-12) / 63)
-        self.weight = nn.Buffer((weight.T / self.steps).round().to(torch.int8).contiguous())
-        self.one, self.zero = nn.Buffer(torch.tensor(1.0)), nn.Buffer(torch.tensor(128, dtype=torch.uint8))
+        steps = weight.abs().amax(1).clamp(min=1e-12) / 63
+        self.weight = nn.Buffer((weight.T / steps).round().to(torch.int8).contiguous())
+        self.input_step, self.zero = nn.Buffer(torch.tensor(1 / 127)), nn.Buffer(torch.tensor(128, dtype=torch.uint8))
+        self.steps = nn.Buffer(steps * self.input_step)
 
     def forward(self, states: Tensor) -> Tensor:
-        step = states.abs().amax(-1, keepdim=True).clamp(min=1e-12) / 127
+        largest = states.abs().amax(-1, keepdim=True).clamp(min=1e-12)
+        states = states / largest  # from -1 to 1
         if torch.onnx.is_in_onnx_export():
             node, shape = torch.onnx.ops.symbolic, (*states.shape[:-1], len(self.steps))
             rounded = node(
-                "QuantizeLinear", (states / step, self.one, self.zero), dtype=torch.uint8, shape=states.shape
+                "QuantizeLinear", (states, self.input_step, self.zero), dtype=torch.uint8, shape=states.shape
             )
             product = node("MatMulInteger", (rounded, self.weight, self.zero), dtype=torch.int32, shape=shape).float()
         else:
-            product = (states / step).round() @ self.weight.float()
-        product = product * self.steps * step
+            product = (states / self.input_step).round() @ self.weight.float()
+        product = product * self.steps * largest
         return product if self.bias is None else product + self.bias
 
 

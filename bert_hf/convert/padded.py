@@ -4,6 +4,7 @@ import importlib.util
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
@@ -93,5 +94,12 @@ class StockModel(PaddedModel):
 
 
 class OnnxModel(PaddedModel):
+    def __init__(self, config: BertHFConfig, inner: Any) -> None:
+        super().__init__(config, inner)
+        self.input_names = input_names(config)
+
+    def run(self, inputs: Mapping[str, np.ndarray]) -> np.ndarray:
+        return self.inner.run(None, {name: inputs[name] for name in self.input_names})[0]
+
     def forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        return torch.from_numpy(self.inner.run(None, {name: values.numpy() for name, values in inputs.items()})[0])
+        return torch.from_numpy(self.run({name: values.numpy() for name, values in inputs.items()}))

@@ -1,6 +1,7 @@
 """Making any fast tokenizer read users' texts the same way in training, in `predict` and once it is saved."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from tokenizers import Regex, Tokenizer, normalizers
@@ -70,10 +71,11 @@ def tokenizer_fields(tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
     return ids | {"pair_separators": pair_separators(tokenizer)}
 
 
-def spellings(tokenizer: PreTrainedTokenizerBase) -> list[str]:
+def spellings(tokenizer: PreTrainedTokenizerBase, ids: Sequence[int] | None = None) -> list[str]:
     """What each token adds to a text: " film" starts a word and "ing" continues one, however the tokenizer marks it."""
     backend = tokenizer.backend_tokenizer
     before = tokenizer.encode("a", add_special_tokens=False)
-    texts = backend.decode_batch([[*before, token] for token in range(len(tokenizer))], skip_special_tokens=False)
+    ids = range(len(tokenizer)) if ids is None else ids
+    texts = backend.decode_batch([[*before, token] for token in ids], skip_special_tokens=False)
     start = len(backend.decode(before, skip_special_tokens=False))
     return [text[start:] for text in texts]

@@ -117,6 +117,9 @@ class _Flash:
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, dropout_p: float) -> Tensor:
     """Each is [rows, heads, width, head size], as is the result."""
+    if torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export():
+        # The exporter would spell the fused kernel out in twice as many nodes.
+        return _weights(query, key, bias, dropout_p) @ value
     if query.is_cpu and (dropout_p or (query.dtype == torch.bfloat16 and query.shape[2] <= _WIDEST_PLAIN_ATTENTION)):
         # The fused CPU kernel has no dropout, and in bf16 it is slower than two plain products.
         return _weights(query, key, bias, dropout_p) @ value

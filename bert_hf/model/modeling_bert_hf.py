@@ -138,9 +138,14 @@ class BertHFModel(BertHFPreTrainedModel):
         output_hidden_states: bool | None = None,
         output_attentions: bool | None = None,
         sample_ids: Tensor | None = None,
+        first_token_only: bool = False,
         **kwargs: Any,
     ) -> BaseModelOutput:
-        """With `sample_ids`, [rows, width], a token sees only the tokens of its row that have the same number."""
+        """With `sample_ids`, [rows, width], a token sees only the tokens of its row that have the same number.
+
+        With `first_token_only`, our own layers give just each row's first token, [rows, 1, hidden], and so spare most
+        of the last layer.
+        """
         every_layer = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
         with_attentions = self.config.output_attentions if output_attentions is None else output_attentions
         inputs = _given(
@@ -174,8 +179,12 @@ class BertHFModel(BertHFPreTrainedModel):
         weights: list[Tensor] | None = [] if with_attentions else None
         position_ids = position_ids.expand(rows, width)
         pattern = partial(attention_over, self.config, embedded, attention_mask, sample_ids, weights=weights)
-        flat = self._encode(self.embeddings(embedded, position_ids, token_type_ids), position_ids, pattern, depth)
-        states = tuple(layer.view(rows, width, -1) for layer in flat)
+        read = None
+        if first_token_only:
+            read = torch.arange(rows, device=embedded.device) * width
+            read = read if attention_mask is None else read + text_starts(attention_mask)[:, 0]
+        flat = self._encode(self.embeddings(embedded, position_ids, token_type_ids), position_ids, pattern, depth, read)
+        states = tuple(layer.view(rows, 1 if first_token_only else width, -1) for layer in flat)
         return BaseModelOutput(
             last_hidden_state=states[-1],
             hidden_states=states if every_layer else None,
@@ -428,9 +437,10 @@ class BertHFForSequenceClassification(BertHFPreTrainedModel):
         if self.config.max_seq_length is not None:
             inputs = truncate(self.config, inputs, self.encoder.get_input_embeddings())
         inputs, owned = in_windows(inputs, self.config.window) if self.config.window else (inputs, None)
+        every_layer = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
+        kwargs["first_token_only"] = not (self.takes_means or every_layer or self.training)
         encoded = self.encoder(**inputs, output_hidden_states=True, return_dict=True, **kwargs)
         logits = self.classify_pooled(self._pool(encoded, inputs.get("attention_mask"), owned), of_words)
-        every_layer = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
         return SequenceClassifierOutput(
             loss=None if labels is None else label_losses(self.config, logits, labels).mean(),
             logits=logits,

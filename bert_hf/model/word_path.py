@@ -4,6 +4,8 @@ A classifier's terms are the tokens before any cut, and pairs of them; a tagger'
 buffers: they are fitted apart from the encoder, and training leaves them as they are.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -21,12 +23,17 @@ def hashed(first: Tensor, second: Tensor) -> Tensor:
     return ((first + 1) * _BASE + second + 1) % _PRIME
 
 
+def token_terms(ids: Any) -> Any:
+    """The terms of single tokens. Takes a NumPy array or a tensor."""
+    return 4 * (ids + 1)
+
+
 def text_terms(input_ids: Tensor, mask: Tensor, config: BertHFConfig) -> tuple[Tensor, Tensor]:
     """Each row's terms and their values, both [rows, places]. A term counts once, and spare places have the value 0."""
     is_real = (mask != 0) & (mask.long().cumsum(1) <= MOST_TOKENS)
     ids = input_ids.long() * is_real
     bigrams = hashed(_shifted(ids), ids)  # each stands at its second token
-    terms, reads_pairs = 4 * torch.cat([ids + 1, bigrams], 1), len(config.text_columns or ()) == 2
+    terms, reads_pairs = torch.cat([token_terms(ids), 4 * bigrams], 1), len(config.text_columns or ()) == 2
     if reads_pairs:
         terms = terms + _shifted((ids == config.sep_token_id) * is_real.long()).cumsum(1).clamp(max=1).repeat(1, 2)
     is_term = torch.cat([is_real, is_real & _shifted(is_real.long()).bool()], 1)

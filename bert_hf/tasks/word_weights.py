@@ -11,15 +11,15 @@ from bert_hf.model import BertHFConfig
 from bert_hf.model.configuration_bert_hf import FORMAT_VERSION
 from bert_hf.model.word_path import WordPath
 
-_FEWEST_SIGHTINGS = 2  # of a term. So a name or a number that stands in one place alone leaves no trace in the model
-_MOST_TERMS, _MOST_WEIGHTS = 500_000, 4_000_000
+FEWEST_SIGHTINGS = 2  # of a term. So a name or a number that stands in one place alone leaves no trace in the model
+_MOST_TERMS, MOST_WEIGHTS = 500_000, 4_000_000
 
 
 def known_terms(sightings: np.ndarray, labels: int) -> np.ndarray:
     """The terms that get weights, in ascending order."""
     terms, counts = np.unique(sightings, return_counts=True)
-    commonest = np.argsort(-counts, kind="stable")[: min(_MOST_TERMS, _MOST_WEIGHTS // labels)]
-    return terms[np.sort(commonest[counts[commonest] >= _FEWEST_SIGHTINGS])]
+    commonest = np.argsort(-counts, kind="stable")[: min(_MOST_TERMS, MOST_WEIGHTS // labels)]
+    return terms[np.sort(commonest[counts[commonest] >= FEWEST_SIGHTINGS])]
 
 
 def term_columns(values: sparse.coo_array, terms: np.ndarray) -> sparse.csr_array:
@@ -48,16 +48,19 @@ class WordWeights:
             return cls.none(model.config)
         return cls(model.words.terms.cpu().numpy(), model.words.weight.cpu().numpy())
 
+    def plus(self, other: "WordWeights", share: float = 1.0) -> "WordWeights":
+        terms = np.union1d(self.terms, other.terms)
+        weight = np.zeros((len(terms), self.weight.shape[1]), np.float32)
+        weight[terms.searchsorted(self.terms)] = self.weight
+        weight[terms.searchsorted(other.terms)] += share * other.weight
+        return WordWeights(terms, weight, self.bias + share * other.bias)
+
     def add_to(self, model: Any, share: float) -> None:
         """Two word paths add up to one, so a model that is updated keeps what it knew."""
         if not share or not self.weight.any():
             return
-        earlier = self.of(model)
-        terms = np.union1d(earlier.terms, self.terms)
-        weight = np.zeros((len(terms), model.config.num_labels), np.float32)
-        weight[terms.searchsorted(earlier.terms)] = earlier.weight
-        weight[terms.searchsorted(self.terms)] += share * self.weight
-        model.classifier.bias.data += share * torch.tensor(self.bias, device=model.device)
-        model.config.update({"word_terms": len(terms), "format_version": FORMAT_VERSION})
+        both = self.of(model).plus(self, share)
+        model.classifier.bias.data += torch.tensor(both.bias, device=model.device)
+        model.config.update({"word_terms": len(both.terms), "format_version": FORMAT_VERSION})
         model.words = WordPath(model.config).to(model.device)
-        model.words.load_state_dict({"terms": torch.from_numpy(terms), "weight": torch.from_numpy(weight)})
+        model.words.load_state_dict({"terms": torch.from_numpy(both.terms), "weight": torch.from_numpy(both.weight)})

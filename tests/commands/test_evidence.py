@@ -8,16 +8,19 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from transformers import AutoModelForMaskedLM, AutoTokenizer, pipeline
+from transformers import AutoModelForMaskedLM, AutoTokenizer, BertTokenizer, pipeline
 
 import bert_hf
 from bert_hf.cli import main
+from bert_hf.data.rows import TokenizedRows
 from bert_hf.errors import InputError, RunStopped
+from bert_hf.model.word_path import token_terms
 from bert_hf.tasks import encoders
 from bert_hf.tasks.classification import defaults, doubts, probe
 from bert_hf.tasks.classification.class_names import class_texts
 from bert_hf.tasks.classification.labels import SINGLE_LABEL, Labels
 from bert_hf.tasks.classification.mixing import mix
+from bert_hf.tasks.classification.words import WordCounts, fit_words, word_logits
 from bert_hf.training.objectives import LabelLoss
 from tests.support import BAD, FILLER, GOOD, assert_same_weights, history, read_csv, tiny_model, weights
 
@@ -77,6 +80,38 @@ def test_the_word_path_goes_into_onnx(by_words, tmp_path, onnxruntime, flags):
     np.testing.assert_allclose(exported, source, atol=0.02 if flags else 1e-4)
 
 
+@pytest.fixture
+def spelled_out():
+    """A tokenizer, its config, and a function that gives texts and their labels as rows."""
+    words = ["[UNK]", "[CLS]", "[SEP]", "terrible", "terribly", "wonderful", "wonderfully", "film", "plot", "zq"]
+    tokenizer = BertTokenizer({word: number for number, word in enumerate(words)})
+    config = bert_hf.BertHFConfig(problem_type=SINGLE_LABEL, sep_token_id=2)
+
+    def rows(texts, labels):
+        return TokenizedRows.of({"input_ids": tokenizer(texts)["input_ids"], "label": labels})
+
+    return tokenizer, config, rows
+
+
+def test_a_token_that_no_text_had_is_weighed_by_its_letters(spelled_out):
+    tokenizer, config, rows = spelled_out
+    texts = ["terrible film", "terrible plot", "wonderful film", "wonderful plot"]
+    words = fit_words(rows(texts, [0, 0, 1, 1]), tokenizer, config, [])
+    logits = word_logits(words, rows(["terribly", "wonderfully"], [0, 1]), config)
+    assert logits[0, 0] > 0.2 and logits[1, 1] > 0.2
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_runs_of_letters_give_the_same_logits_once_they_are_folded_into_tokens(spelled_out, seed):
+    (tokenizer, config, rows), rng = spelled_out, random.Random(seed)
+    texts = [" ".join(rng.choices(["terrible", "terribly", "wonderful", "film", "plot"], k=3)) for _ in range(20)]
+    labelled = rows([*texts, "zq"], [*rng.choices([0, 1], k=20), 1])
+    counts = WordCounts(labelled, tokenizer, config, [])
+    words, everyone = counts.fit(), np.arange(len(labelled))
+    np.testing.assert_allclose(word_logits(words, labelled, config), counts.of_a_fold(everyone, everyone), atol=1e-5)
+    assert token_terms(tokenizer.convert_tokens_to_ids("zq")) not in words.terms  # one text alone has it
+
+
 def test_loaded_for_other_labels_a_classifier_has_no_stray_words(by_words):
     model = bert_hf.BertHFForSequenceClassification.from_pretrained(
         by_words[0], num_labels=5, ignore_mismatched_sizes=True
@@ -89,6 +124,7 @@ def test_an_update_keeps_the_words_that_its_file_lacks(by_words, tmp_path):
     few = pd.DataFrame({"text": [f"{filler(n)} {FILLER[6 + n % 2]}" for n in range(30)], "label": ["1", "0"] * 15})
     updated = bert_hf.classify(few, model_name_or_path=folder, output_dir=tmp_path, **CPU)
     assert accuracy(updated, frame) == accuracy(updated, few) == 1
+    assert updated.predict_proba(frame).max(1).min() > 0.8  # they are not drowned by the new ones
 
 
 @pytest.mark.parametrize("kind", ["several labels", "pairs", "regression"])

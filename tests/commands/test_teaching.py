@@ -98,6 +98,9 @@ def test_a_shortened_encoder_takes_its_layers_from_the_adapted_one(tmp_path, enc
     name = "encoder.layers.0.qkv.weight"
     assert weights(tmp_path)[name].equal(weights(tmp_path / "adapted")[name])
     assert not weights(tmp_path)[name].equal(weights(encoder)[name])
+    assert name.replace(".0.", ".1.") not in weights(
+        tmp_path / "adapted"
+    )  # no time went into the layer that is dropped
 
 
 @pytest.mark.parametrize("problem", ["multi_label_classification", "regression", "pairs"])

@@ -131,9 +131,21 @@ def test_an_onnx_export_predicts_and_evaluates(encoder, reviews, tmp_path, onnxr
     exported = bert_hf.load(export(tmp_path / "ours", tmp_path / "onnx", "--format", "onnx"))
     scores = [[row["score"] for row in model.predict(TEXTS)] for model in (ours, exported)]
     np.testing.assert_allclose(*scores, atol=1e-4)
+    np.testing.assert_allclose([exported.predict(text)["score"] for text in TEXTS], scores[0], atol=1e-4)
     assert exported.evaluate(reviews) == pytest.approx(ours.evaluate(reviews), abs=1e-4)
     with pytest.raises(InputError, match="precision that it was written in"):
         bert_hf.load(tmp_path / "onnx", dtype="int8")
+
+
+def test_an_onnx_export_answers_for_one_pair_as_its_source_does_and_says_if_it_was_cut(tmp_path, capsys, onnxruntime):
+    source = save_stock(AutoModelForSequenceClassification, "bert", tmp_path / "stock")
+    exported = bert_hf.load(export(source, tmp_path / "onnx", "--format", "onnx"))
+    pairs, warned = [("a good film", "no"), ("no 7 " * 30, "a film")], []
+    for pair, expected in zip(pairs, bert_hf.load(source).predict_proba(pairs), strict=True):
+        capsys.readouterr()
+        np.testing.assert_allclose(exported.predict_proba(pair), expected, atol=1e-5)
+        warned.append("were cut" in capsys.readouterr().err)
+    assert warned == [False, True]
 
 
 @pytest.fixture(scope="module")

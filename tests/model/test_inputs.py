@@ -54,6 +54,16 @@ def test_a_classifier_answers_alike_on_every_route(encoder, pooling, max_seq_len
         assert_close(model(**batch).logits, expected, **CLOSE)
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("pooling", ["cls", "last4"])
+def test_a_head_on_first_tokens_spares_the_others_the_last_layer_unless_their_states_are_asked_for(layout, pooling):
+    model, tokens = classifier(layout, pooling=pooling), []
+    model.encoder.layers[-1].feed_forward_out.register_forward_hook(lambda _, __, states: tokens.append(len(states)))
+    batch = texts(model.config)
+    assert_close(model(**batch).logits, model(**batch, output_hidden_states=True).logits, **CLOSE)
+    assert tokens == [3, 3 * 40]
+
+
 @pytest.mark.parametrize("encoder", ENCODERS)
 def test_states_stay_at_their_tokens_under_left_padding(encoder):
     model = classifier(encoder).encoder

@@ -7,10 +7,14 @@ import pytest
 import torch
 from torch.nn import functional
 from torch.testing import assert_close
+from transformers import AutoTokenizer
 
+from bert_hf.data.batches import Batches
+from bert_hf.data.collators import MaskingCollator
 from bert_hf.data.packing import Packer
 from bert_hf.data.ragged import IGNORED
 from bert_hf.model import BertHFForPreTraining
+from bert_hf.tasks.pretraining.word_overlap import overlap_accuracy
 from bert_hf.tasks.topics import fit_topics
 from bert_hf.training.objectives import BagOfWordsLoss, Joint, MaskedTokenLoss, NextSentenceLoss, TopicLoss, Topics
 from tests.support import history, pretrain_tiny, random_samples, tiny_model, weights
@@ -99,3 +103,10 @@ def test_nsp_leaves_chance_within_a_hundred_steps(tmp_path):
 def test_shared_words_say_nothing_of_random_lines(tmp_path, corpus):
     results = pretrain_tiny(corpus, tmp_path, objective="mlm+nsp", validation_split_percentage=50, max_steps=1)
     assert results["eval_overlap_accuracy_low"] < 0.5 < results["eval_overlap_accuracy_high"]
+
+
+def test_training_pairs_that_are_all_of_one_kind_give_no_overlap_score(encoder):
+    tokenizer = AutoTokenizer.from_pretrained(encoder)
+    collator = MaskingCollator(tokenizer, next_sentence=True)
+    pair = Batches(collator.rows_of([tokenizer("good film", "bad film")]), collator, "cpu")
+    assert overlap_accuracy(pair, pair, np.ones(len(tokenizer))) is None

@@ -47,10 +47,10 @@ def settings(
 
 def affordable_rows(run: Run, config: BertHFConfig, rows: TokenizedRows) -> int:
     """How many the frozen encoder reads in a ninth of the time that training will take, or else in seconds."""
-    flags = run.training
-    trained = len(rows) * flags.get("num_train_epochs", 3)
-    if flags.get("max_steps", -1) > 0:
-        trained = flags["max_steps"] * flags.get("per_device_train_batch_size", 32)
+    planned = settings(run, config, rows, run.choices.values["fit_head"])
+    trained = len(rows) * planned["num_train_epochs"]
+    if "max_steps" in planned:
+        trained = planned["max_steps"] * planned.get("per_device_train_batch_size", planned["global_batch"])
     trained_in_seconds = _SECONDS_OF_FLOPS / flops_per_token(config) / rows.lengths.mean()
     return int(3 * max(trained / 9, trained_in_seconds))  # reading a row costs a third of training on it
 

@@ -41,7 +41,7 @@ def check_other_rows(run: Run, data: LabelledData, start: Candidate, probe: Prob
     outputs = probe.head(predict_features(run.runner(start.model, shared=False), others, start.tokenizer))
     outputs += probe.weights[0] * word_logits(WordWeights.of(start.model), others, config)
     if probe.weights[1]:
-        words = fit_words(replace(rows, numbers=probe.rows), config, data.weights)
+        words = fit_words(replace(rows, numbers=probe.rows), start.tokenizer, config, data.weights)
         outputs += WORD_UNIT * probe.weights[1] * word_logits(words, others, config)
     return {"rows": others.numbers, "logits": in_users_units(outputs, config)}
 

@@ -83,4 +83,6 @@ class Finisher:
     def _words(self, model: Classifier, trained_on: TokenizedRows) -> WordWeights:
         if not self.data.uses_words:
             return WordWeights.none(model.config)
-        return self.run.processes.on_main(lambda: fit_words(trained_on, model.config, self.data.weights))
+        return self.run.processes.on_main(
+            lambda: fit_words(trained_on, self.tokenizer, model.config, self.data.weights)
+        )

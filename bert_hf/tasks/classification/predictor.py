@@ -21,7 +21,7 @@ from bert_hf.inference.scores import prefixed
 from bert_hf.model import BertHFForSequenceClassification
 from bert_hf.tasks.classification.decisions import answers, probabilities, problem_type_of
 from bert_hf.tasks.classification.labels import REGRESSION, LabelColumn, Labels, are_withheld, withheld_labels_error
-from bert_hf.tasks.classification.rows import ClassifierTokenizer, Split
+from bert_hf.tasks.classification.rows import ClassifierTokenizer, OneText, Split
 from bert_hf.training.evaluation import predict_features, predict_logits
 
 logger = logging.getLogger(__name__)
@@ -46,10 +46,13 @@ class Classifier(Predictor):
             raise InputError("A regression has no probabilities. Use `predict`.")
         return self
 
-    def tokenize(self, columns: Sequence[list[str]]) -> TokenizedRows:
+    def tokenize(self, columns: Sequence[list[str]]) -> TokenizedRows | OneText:
+        # Sorting and padding a batch take a millisecond or two, which is as long as a small graph takes for one text.
+        if isinstance(self.model, OnnxModel) and len(columns[0]) == 1:
+            return self.to_rows.one_text(columns)
         return self.to_rows.texts(columns)
 
-    def answer(self, tokenized: TokenizedRows, options: AnswerOptions) -> Columns:
+    def answer(self, tokenized: Any, options: AnswerOptions) -> Columns:
         if options.vectors == "features":
             return {"prediction": list(predict_features(self.runner, tokenized, self.tokenizer))}
         if options.vectors:
@@ -58,7 +61,9 @@ class Classifier(Predictor):
             options.refuse_any("a regression")
         return answers(self._logits(tokenized), self.model.config, options.top_k, options.threshold)
 
-    def _logits(self, rows: TokenizedRows) -> np.ndarray:
+    def _logits(self, rows: TokenizedRows | OneText) -> np.ndarray:
+        if isinstance(rows, OneText):
+            return self.model.run(rows.inputs)
         if isinstance(self.model, OnnxModel):  # the graph cuts its own input, and makes its own windows
             rows = replace(rows, reader=None)
         return predict_logits(self.runner, rows, self.tokenizer)

@@ -43,7 +43,6 @@ logger = logging.getLogger(__name__)
 
 WORD_UNIT = 4.0  # brings an SVM's margin to about the size of a logit
 _COMPARED_ROWS = 200  # on which a tuned model's logits are compared with the probe's
-_DROPOUT_VARIANCE = 0.1 / 0.9  # of a feature, as a share of its square
 _MOST_NOISE = 3.0  # in logits
 
 
@@ -60,7 +59,7 @@ class Probe:
     weights: np.ndarray  # of its encoder, the words and the class names
     weight: np.ndarray  # of its head, which has the first and the last of those
     bias: np.ndarray
-    fitted_logits: np.ndarray  # that head's, for all `rows`
+    fitted_logits: np.ndarray  # that head's for all `rows`, with those of a word path that is kept
     size: np.ndarray  # the factor that makes them as large as the encoder's alone would be, if dropout allows
     replayed_features: np.ndarray  # see replay.py; empty unless an earlier classifier is updated
     replayed_labels: np.ndarray
@@ -94,7 +93,9 @@ class Probe:
         wanted = self.fitted_logits[self._compared]
         axis = 1 if self.labels.dtype.kind != "f" else None  # a softmax ignores each row's mean
         given, aimed = (values - values.mean(axis, keepdims=True) for values in (logits, wanted))
-        scale = max(float((given * aimed).sum() / max(np.square(given).sum(), 1e-12)), 0.01)
+        # Logits that do not vary here may still do so for other texts, as an earlier classifier's do. They keep the
+        # encoder's weight.
+        scale = max(float(((given * aimed).sum() + self.weights[0]) / (np.square(given).sum() + 1)), 0.01)
         return Calibration(scale, float(wanted.mean() - scale * logits.mean()))
 
 
@@ -104,6 +105,7 @@ class _Evidence:
 
     features: np.ndarray
     heads: tuple[Head, Head]
+    of_kept_words: np.ndarray  # [rows, labels]: the logits of an earlier classifier's word path
     parts: np.ndarray  # out of fold, [rows, labels, 3]: the logits of the encoder, of the words and of the names
     replayed: tuple[np.ndarray, np.ndarray]
 
@@ -153,11 +155,12 @@ def fit_probe(run: Run, data: LabelledData, candidates: list[Candidate], objecti
     alone, fitted = encoder(best.features), head(best.features)
     size = np.sqrt((alone.var(0).sum() + 1e-9) / (fitted.var(0).sum() + 1e-9))
     # Where all texts have nearly the same features, the head's weights are huge, and dropout would drown its answers.
-    noise = np.sqrt(np.mean(np.square(head.weight) @ np.square(best.features).mean(0)) * _DROPOUT_VARIANCE)
+    dropout = candidates[mixed.chosen].model.config.classifier_dropout
+    noise = np.sqrt(np.mean(np.square(head.weight) @ np.square(best.features).mean(0)) * dropout / (1 - dropout))
     return {
         **{"rows": rows, "folds": folds, "logits": mixed.logits, "logits_of_each": np.stack(mixed.logits_of_each)},
         **{"chosen": np.array(mixed.chosen), "weights": mixed.weights, "weight": head.weight, "bias": head.bias},
-        "fitted_logits": fitted,
+        "fitted_logits": fitted + of_the_encoder * best.of_kept_words,
         "size": np.array(min(size, _MOST_NOISE / (noise + 1e-9)), np.float32),
         "replayed_features": best.replayed[0],
         "replayed_labels": best.replayed[1],
@@ -187,8 +190,8 @@ def _evidence(
     replayed = replayed_rows(model, data.known, data.memory, features) if data.replays else (features[:0], labels[:0])
     inputs, labels = np.concatenate([features, replayed[0]]), np.concatenate([labels, replayed[1]])
     kept = Head(*(values * candidate.keeps_head for values in astuple(Head.of(model))))
-    offsets = kept(inputs)
-    offsets[: len(rows)] += word_logits(WordWeights.of(model), rows, config)
+    offsets, of_kept_words = kept(inputs), word_logits(WordWeights.of(model), rows, config)
+    offsets[: len(rows)] += of_kept_words
     of_names = features[:0]
     if any(data.class_texts):
         texts = ClassifierTokenizer(tokenizer, config).texts([list(filter(None, data.class_texts))])
@@ -198,7 +201,7 @@ def _evidence(
     )
     of_the_words = np.zeros_like(parts[..., 0])
     if data.uses_words and not data.replays:
-        counts = WordCounts(rows, config, data.weights)
+        counts = WordCounts(rows, tokenizer, config, data.weights)
         of_the_words = WORD_UNIT * out_of_fold(folds, config.num_labels, counts.of_a_fold)
     heads = Head(kept.weight + head.weight, kept.bias + head.bias), likeness
-    return _Evidence(features, heads, np.insert(parts, 1, of_the_words, axis=2), replayed)
+    return _Evidence(features, heads, of_kept_words, np.insert(parts, 1, of_the_words, axis=2), replayed)

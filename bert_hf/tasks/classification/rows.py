@@ -30,6 +30,12 @@ class Split:
         return self.targets[self.rows]
 
 
+@dataclass
+class OneText:
+    inputs: dict[str, np.ndarray]  # each [1, tokens], for a model that shortens its own input
+    cut: int  # 1 if it will
+
+
 def tokenizer_for_classifier(
     config: BertHFConfig, tokenizer: PreTrainedTokenizerBase, prefix: str
 ) -> PreTrainedTokenizerBase:
@@ -49,6 +55,12 @@ class ClassifierTokenizer:
 
     def texts(self, columns: Sequence[list[str]]) -> TokenizedRows:
         return self._rows(self._table(columns), np.arange(len(columns[0])))
+
+    def one_text(self, columns: Sequence[list[str]]) -> OneText:
+        [found] = encode_ends(self.backend, columns, self.longest)
+        ids, segments = np.array([[found.ids], [found.type_ids]], np.int64)
+        inputs = {"input_ids": ids, "token_type_ids": segments, "attention_mask": np.ones_like(ids)}
+        return OneText(inputs, int(len(found) > (self.config.longest_input or len(found))))
 
     def split(self, split: Split) -> TokenizedRows:
         """Through the cache, and with the split's labels."""

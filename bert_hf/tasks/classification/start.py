@@ -45,6 +45,7 @@ class Candidate:
     training: TokenizedRows
     has_new_head: bool
     keeps_head: bool  # the probe corrects the earlier head, and does not replace it
+    is_shortened: bool  # by --keep_layers
     reading: dict[str, Any]  # those of the config's fields that are also flags, and the texts' prefix
 
 
@@ -110,7 +111,8 @@ def _candidate(run: Run, data: LabelledData, saved: BertHFConfig | None, name: s
     if not saved:
         tokenizer = tokenizer_for_classifier(model.config, tokenizer, prefix)
     training = ClassifierTokenizer(tokenizer, model.config, data.uses_words).split(data.training)
-    return Candidate(name, model, tokenizer, training, has_new_head, keeps_head, reading)
+    is_shortened = model.config.num_hidden_layers < base.num_hidden_layers
+    return Candidate(name, model, tokenizer, training, has_new_head, keeps_head, is_shortened, reading)
 
 
 def _layers(arguments: ClassifyArguments, base: BertHFConfig) -> int:
@@ -133,7 +135,7 @@ def take_up(run: Run, candidate: Candidate) -> None:
     model.encoder.requires_grad_(not defaults.freezes_encoder(run))
     # A Hub encoder's table is much of each step, and tuning it moves only the words that training happens to show.
     # With few layers left, though, most of what a model learns has to go there.
-    if run.choices.keep("freezes_embeddings", not model.config.from_scratch and not run.arguments.keep_layers):
+    if run.choices.keep("freezes_embeddings", not model.config.from_scratch and not candidate.is_shortened):
         model.get_input_embeddings().requires_grad_(False)
 
 

@@ -62,24 +62,24 @@ def teachers_numbers(name: str, data: LabelledData) -> list[int]:
 class Teacher:
     """A trained classifier with a tokenizer of its own, on one process."""
 
-    def __init__(self, run: Run, name: str, data: LabelledData) -> None:
+    def __init__(self, run: Run, name: str, data: LabelledData, in_int8: bool = False) -> None:
         self.classifier = Classifier(open_model(BertHFForSequenceClassification, name), load_tokenizer(name))
-        self.runner, self.order = run.runner(self.classifier.model, shared=False), teachers_numbers(name, data)
-        self.threshold = self.classifier.model.config.threshold
+        self.order, self.threshold = teachers_numbers(name, data), self.classifier.model.config.threshold
+        if in_int8:
+            self.classifier.use_int8()
+        self.runner = self.classifier.runner if in_int8 else run.runner(self.classifier.model, shared=False)
 
     def logits(self, split: Split) -> np.ndarray:
         """In the order of the student's labels."""
-        return predict_logits(self.runner, self.classifier.to_rows.split(split), self.classifier.tokenizer)[
-            :, self.order
-        ]
+        logits = predict_logits(self.runner, self.classifier.to_rows.split(split), self.classifier.tokenizer)
+        return logits[:, self.order]
 
 
 def ask_teacher(run: Run, name: str, data: LabelledData) -> dict[str, np.ndarray]:
     """For `with_soft_labels`. A larger model's doubts about the labelled rows are worth learning too."""
-    teacher, splits = Teacher(run, name, data), data.splits.keys() & {"train", "unlabelled"}
-    if run.processes.device.type == "cpu" and torch.cpu.get_capabilities().get("avx2"):
-        teacher.classifier.use_int8()  # about twice as fast, with nearly the same answers
-        teacher.runner = teacher.classifier.runner
+    # There int8 is about twice as fast, with nearly the same answers.
+    in_int8 = run.processes.device.type == "cpu" and torch.cpu.get_capabilities().get("avx2", False)
+    teacher, splits = Teacher(run, name, data, in_int8), data.splits.keys() & {"train", "unlabelled"}
     return {split: as_targets(teacher.logits(data.splits[split]), data.labels.problem_type) for split in splits}
 
 

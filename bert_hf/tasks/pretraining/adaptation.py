@@ -12,7 +12,7 @@ from bert_hf.convert.vocabulary import change_vocabulary
 from bert_hf.data.collators import MaskingCollator
 from bert_hf.data.tokenizer import text_backend
 from bert_hf.files.reading import Texts
-from bert_hf.model import BertHFForPreTraining
+from bert_hf.model import BertHFConfig, BertHFForPreTraining
 from bert_hf.runs.fit import fit
 from bert_hf.runs.run import Run, Trained
 from bert_hf.tasks.configs import tokenizer_to_save
@@ -30,13 +30,19 @@ _OF_THE_CLASSIFIER_ALONE = {
 
 
 def adapt(
-    run: Run, texts: Texts, numbers: np.ndarray, tokenizer: PreTrainedTokenizerBase, length: int, minutes: float | None
+    run: Run,
+    texts: Texts,
+    numbers: np.ndarray,
+    tokenizer: PreTrainedTokenizerBase,
+    classifier: BertHFConfig,
+    minutes: float | None,
 ) -> Trained:
-    """On the rows `numbers` of `texts`, in samples of at most `length` tokens. `tokenizer` may have new tokens."""
+    """On the rows `numbers` of `texts`, at the `classifier`'s length and depth. `tokenizer` may have new tokens."""
     logger.info("Adapting the encoder to the training texts")
     name, epochs = str(run.base_model), run.arguments.adapt_epochs
+    length, layers = classifier.max_seq_length, classifier.num_hidden_layers
     set_seed(run.seed)
-    model = run.processes.in_turn(lambda: load_model(BertHFForPreTraining, name))
+    model = run.processes.in_turn(lambda: load_model(BertHFForPreTraining, name, num_hidden_layers=layers))
     change_vocabulary(model, load_tokenizer(name, run.arguments.trust_remote_code), tokenizer)
     tokenizer = tokenizer_to_save(model.config, tokenizer, model_max_length=model.config.max_position_embeddings)
     rows = run.processes.in_turn(lambda: _rows(texts, numbers, tokenizer, length))

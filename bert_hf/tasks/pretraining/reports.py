@@ -29,7 +29,8 @@ def held_out_scores(trainer: PackedTrainer, data: PretrainingData) -> Scores:
         from bert_hf.tasks.pretraining.word_overlap import overlap_accuracy  # only NSP needs its libraries
 
         known, held_out = map(trainer.get_test_dataloader, (data.corpus, data.validation))
-        scores["eval_overlap_accuracy"] = overlap_accuracy(known, held_out, data.frequency_losses)
+        if (accuracy := overlap_accuracy(known, held_out, data.frequency_losses)) is not None:
+            scores["eval_overlap_accuracy"] = accuracy
     trials = dict.fromkeys(["eval_nsp_accuracy", "eval_overlap_accuracy"], len(data.validation))
     trials["eval_mlm_accuracy"] = scores.get("eval_masked_tokens", 0)
     for name in trials.keys() & scores.keys():

@@ -12,8 +12,10 @@ from bert_hf.data.splits import subset
 _MOST_PAIRS = 10_000  # of the training pairs, to choose the threshold on
 
 
-def overlap_accuracy(training: Batches, held_out: Batches, frequency_losses: np.ndarray) -> float:
+def overlap_accuracy(training: Batches, held_out: Batches, frequency_losses: np.ndarray) -> float | None:
     """On the very pairs that the model is scored on, but with no token masked.
+
+    It is None where the training pairs are all true or all random, since those give no threshold.
 
     Args:
         frequency_losses: [vocabulary]: minus the log of each token's frequency.
@@ -21,7 +23,7 @@ def overlap_accuracy(training: Batches, held_out: Batches, frequency_losses: np.
     known = subset(np.arange(len(training)), _MOST_PAIRS, seed=0)
     overlaps, is_next = _overlaps(training, known, frequency_losses)
     if is_next.all() or not is_next.any():
-        return 0.5
+        return None
     false_alarms, hits, thresholds = roc_curve(is_next, overlaps)
     overlaps, is_next = _overlaps(held_out, np.arange(len(held_out)), frequency_losses)
     return float(np.mean((overlaps >= thresholds[np.argmax(hits - false_alarms)]) == is_next))
