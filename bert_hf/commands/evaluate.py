@@ -6,9 +6,6 @@ from bert_hf.inference.scores import score_table, shown
 from bert_hf.tasks.registry import open_predictor
 from bert_hf.wording import of_the_data
 
-_SHOWN = {"precision": "precision", "recall": "recall", "accuracy": "accuracy", "micro_f1": "micro F1", "f1": "F1"}
-_SHOWN |= {"rmse": "RMSE", "mae": "MAE"}
-
 
 def evaluate(arguments: EvaluateArguments) -> dict[str, float]:
     """The `test_*` metrics.
@@ -30,5 +27,5 @@ def summarize(results: dict[str, float]) -> list[str]:
     if "test_mlm_loss" in results:
         right, loss = shown(results, "test_mlm_accuracy"), results["test_mlm_loss"]
         return [f"{rows}, {right} of the masked tokens are right, and the loss is {loss:.2f}."]
-    lines = score_table(results, rows, {"test": "this model", "test_baseline": "one answer for all"}, _SHOWN)
+    lines = score_table(results, rows, {"test": "this model", "test_baseline": "one answer for all"})
     return list(filter(None, [*lines, of_the_data(results | {"test_samples": 0})]))

@@ -114,8 +114,7 @@ def _summarize(results: Results) -> Summary:
         return Summary(lines_on_seen_rows(results))
     baseline = "a CRF on spelling" if "baseline" in results else "each word's commonest tag"  # in an earlier release
     models = {split: "this model", f"{split}_encoder": "without its word path", f"{split}_baseline": baseline}
-    metrics = {"precision": "precision", "recall": "recall", "f1": "F1", "accuracy": "accuracy"}
-    lines = score_table(results, rows_scored(results, split), models, metrics) + lines_on_seen_rows(results)
+    lines = score_table(results, rows_scored(results, split), models) + lines_on_seen_rows(results)
     metric = "f1" if f"{split}_f1" in results else "accuracy"
     remark = (
         f"This model does worse than {baseline}. Try more epochs, more data, or an encoder that "

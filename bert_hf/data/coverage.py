@@ -43,8 +43,11 @@ class Coverage:
 
     @classmethod
     def measure(cls, tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> "Coverage":
-        encodings = text_backend(tokenizer).encode_batch(texts, add_special_tokens=False)
-        unknown_id = tokenizer.unk_token_id
+        return cls.of_backend(text_backend(tokenizer), tokenizer.unk_token_id, texts)
+
+    @classmethod
+    def of_backend(cls, backend: Tokenizer, unknown_id: int | None, texts: list[str]) -> "Coverage":
+        encodings = backend.encode_batch(texts, add_special_tokens=False)
         unknown = [
             "".join(text[start:end].split())
             for text, encoding in zip(texts, encodings, strict=True)

@@ -10,6 +10,8 @@ Scores = dict[str, Any]
 _RESAMPLES = 1000
 _MOST_GROUPS = 2000  # more rows than this are resampled in random groups, which gives the same spread sooner
 _TAIL = 0.025
+TITLES = {"accuracy": "accuracy", "micro_f1": "micro F1", "f1": "macro F1", "rmse": "RMSE", "mae": "MAE"}
+_TITLES_OF_ENTITIES = {"precision": "precision", "recall": "recall", "f1": "F1", "accuracy": "accuracy"}
 
 
 def resampled_sums(**by_row: np.ndarray) -> dict[str, np.ndarray]:
@@ -94,10 +96,11 @@ def scored_split(results: Scores) -> str | None:
     return next((split for split in ("test", "eval") if f"{split}_samples" in results), None)
 
 
-def score_table(results: Scores, heading: str, models: Mapping[str, str], metrics: Mapping[str, str]) -> list[str]:
-    """A line for each of the `models` that was scored. Both map a part of a result's name to what a person reads."""
+def score_table(results: Scores, heading: str, models: Mapping[str, str]) -> list[str]:
+    """A line for each of the `models` that was scored. They map a result's prefix to what a person reads."""
     first = next(iter(models))
-    metrics = {name: title for name, title in metrics.items() if f"{first}_{name}" in results}
+    titles = _TITLES_OF_ENTITIES if f"{first}_precision" in results else TITLES
+    metrics = {name: title for name, title in titles.items() if f"{first}_{name}" in results}
     rows = [[heading, *metrics.values()]]
     for prefix, title in models.items():
         if all(f"{prefix}_{name}" in results for name in metrics):

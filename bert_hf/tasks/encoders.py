@@ -6,8 +6,8 @@ from itertools import islice
 from pathlib import Path
 
 from huggingface_hub import is_offline_mode, snapshot_download, try_to_load_from_cache
+from tokenizers import Tokenizer
 
-from bert_hf.convert.loading import load_tokenizer
 from bert_hf.data.coverage import Coverage
 from bert_hf.errors import InputError, first_line
 from bert_hf.runs.run import Run
@@ -21,8 +21,7 @@ ROBERTA = "distilbert/distilroberta-base"  # Apache-2.0
 MULTILINGUAL_BERT = "distilbert/distilbert-base-multilingual-cased"  # Apache-2.0
 _MEGABYTES = {E5: 133, MINILM: 91, MULTILINGUAL: 471, ROBERTA: 331, MULTILINGUAL_BERT: 542}
 _MOST_CLASSES_FOR_E5 = 10
-_TOKENIZER_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json"]
-_MODEL_FILES = [*_TOKENIZER_FILES, "model.safetensors"]
+_MODEL_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
 _FILES_ON_USE = ["README.md", "sentence_bert_config.json"]  # only sentence encoders have the second
 
 
@@ -78,9 +77,13 @@ def record_choice(run: Run, name: str) -> None:
 
 def _cost(name: str, texts: list[str]) -> float:
     """The tokens that the encoder needs for the texts. Each character that it does not know counts as two."""
-    if not (folder := cached_folder(name, _TOKENIZER_FILES, ())):
+    if not (folder := cached_folder(name, ["tokenizer.json"], ())):
         return float("inf")
-    coverage = Coverage.measure(load_tokenizer(folder), texts)
+    # transformers would take three seconds more over a multilingual vocabulary, which most runs need only here.
+    backend = Tokenizer.from_file(str(Path(folder, "tokenizer.json")))
+    backend.no_padding()
+    backend.no_truncation()
+    coverage = Coverage.of_backend(backend, backend.token_to_id("<unk>") or backend.token_to_id("[UNK]"), texts)
     return coverage.tokens + 2 * sum(map(len, coverage.unknown))
 
 

@@ -7,7 +7,7 @@ from transformers import EvalPrediction
 
 from bert_hf.data.rows import TokenizedRows
 from bert_hf.hub.card import Summary
-from bert_hf.inference.scores import Scores, prefixed, score_table, scored_split, shown, without_intervals
+from bert_hf.inference.scores import TITLES, Scores, prefixed, score_table, scored_split, shown, without_intervals
 from bert_hf.runs.run import Run
 from bert_hf.tasks.classification import metrics
 from bert_hf.tasks.classification.baseline import WordCountModel
@@ -19,7 +19,6 @@ from bert_hf.tasks.classification.reports import Scored
 from bert_hf.tasks.classification.teaching import Teacher
 from bert_hf.tasks.fine_tuning import lines_on_seen_rows, mark_if_chosen, rows_scored
 
-_SHOWN = {"accuracy": "accuracy", "micro_f1": "micro F1", "f1": "macro F1", "rmse": "RMSE", "mae": "MAE"}
 _BASELINES = {"tfidf": "TF-IDF, linear", "nbsvm": "NBSVM"}
 _NO_SCORE = (
     "This classifier knows its classes by their names alone, and has no score. Its probabilities are not calibrated. "
@@ -107,12 +106,12 @@ def summarize(results: Scores) -> Summary:
         model = "a trial without them"
     best = _better_baseline(results, split)
     rivals = {"teacher": "its teacher", best: _BASELINES[best], "baseline": "one answer for all"}
-    lines = score_table(results, heading, {split: model} | prefixed(split, rivals), _SHOWN)
+    lines = score_table(results, heading, {split: model} | prefixed(split, rivals))
     lines += lines_on_seen_rows(results)
     if split == "eval" and (count := results.get("random_samples")):
         metric = next(name for name in ("rmse", "micro_f1", "accuracy") if f"random_{name}" in results)
         lines.append("Most of these rows were chosen for being hard, so the model will do better on the others.")
-        score = f"{_SHOWN[metric]} is {shown(results, f'random_{metric}')}"
+        score = f"{TITLES[metric]} is {shown(results, f'random_{metric}')}"
         lines.append(f"On the {count:,} that were picked at random, the frozen encoder's {score}.")
     if absent := results.get(f"{split}_classes_absent"):
         lines.append(f"{absent} of the model's classes have no row here. They were not scored, and count as 0 in F1.")
@@ -151,7 +150,7 @@ def _remarks(results: Scores, split: str, model: str) -> list[str]:
     advice = " or more pretraining" if "unlabelled_samples" in results else ", more pretraining, or --unlabelled_file"
     return [
         f"{'NBSVM' if best == 'nbsvm' else 'TF-IDF with a linear model'} does better here than {model} "
-        f"({_SHOWN[metric]} {theirs:.3f} against {ours:.3f}). "
+        f"({TITLES[metric]} {theirs:.3f} against {ours:.3f}). "
         f"Try an encoder that knows this language or field{advice}."
     ]
 
