@@ -40,7 +40,7 @@ def adapt(
     """On the rows `numbers` of `texts`, at the `classifier`'s length and depth. `tokenizer` may have new tokens."""
     logger.info("Adapting the encoder to the training texts")
     name, epochs = str(run.base_model), run.arguments.adapt_epochs
-    length, layers = classifier.max_seq_length, classifier.num_hidden_layers
+    length, layers = classifier.max_seq_length or classifier.max_position_embeddings, classifier.num_hidden_layers
     set_seed(run.seed)
     model = run.processes.in_turn(lambda: load_model(BertHFForPreTraining, name, num_hidden_layers=layers))
     change_vocabulary(model, load_tokenizer(name, run.arguments.trust_remote_code), tokenizer)
