@@ -70,9 +70,10 @@ class Finisher:
         return Scored(config, held_out, logits, calibration.threshold), stays_frozen
 
     def _join(self, model: Classifier, of_the_head: Calibration, words: WordWeights, weight: float) -> None:
-        """With --calibrate false, a classifier's own logits stay as they are, and the words' are sized to suit."""
+        """With --calibrate false, the part that weighs more keeps its own size, and the other is sized to suit."""
         if not self.calibrator.is_on and model.config.problem_type != REGRESSION:
-            of_the_head, weight = Calibration(), weight / of_the_head.scale
+            larger = max(of_the_head.scale, float(weight))
+            of_the_head, weight = Calibration(of_the_head.scale / larger), weight / larger
         shift = 0 if self.calibrator.keeps_answers else of_the_head.shift
         Calibration(of_the_head.scale, shift, model.config.threshold).save_in(model)
         words.add_to(model, WORD_UNIT * float(weight))
