@@ -10,15 +10,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from bert_hf.model import kernels
 from bert_hf.model.kernels import FLASH_KERNEL, LINEAR_KERNEL, suits_onednn
 
 _USUAL_TOKENS = 512
+# With AVX2 alone, oneDNN is quicker than MKL only on weights that stay in its layout, and only for a text or two.
+_HAS_AVX2, _MOST_TOKENS_WITH_AVX2 = torch.cpu.get_capabilities().get("avx2", False), 100
 
 
 @contextmanager
 def private_operators(reordered: "ReorderedWeights | None" = None) -> Iterator[None]:
-    linear = LINEAR_KERNEL.set(reordered or _OneDNNLinear.apply if _has_onednn_linear() else None)
+    pays = kernels.PREFERS_ONEDNN or reordered is not None and _HAS_AVX2
+    linear = LINEAR_KERNEL.set(reordered or _OneDNNLinear.apply if pays and _has_onednn_linear() else None)
     flash = FLASH_KERNEL.set(_flash_attention if hasattr(torch.ops.aten, "_flash_attention_forward") else None)
     try:
         yield
@@ -73,6 +78,8 @@ class ReorderedWeights:
         self._known: dict[Tensor, tuple[int, Tensor, Tensor]] = {}
 
     def __call__(self, states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if not kernels.PREFERS_ONEDNN and states.shape[:-1].numel() > _MOST_TOKENS_WITH_AVX2:
+            return functional.linear(states, weight, bias)
         version, first_row, reordered = self._known.get(weight, (-1, weight, weight))
         # A user may have trained the model on. A change made through `.data` leaves the version as it was.
         latest = 0 if weight.is_inference() else weight._version  # one made in inference mode has none

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 _MASK_OFFSETS = 2**20
 # torch's own choice for fp32 products, MKL, is under half as fast on AMD's CPUs with AVX-512. With AVX2 it is faster.
-_PREFERS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+PREFERS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 # Code in a checkpoint cannot be upgraded, so it names none of torch's private operators. A caller may lend it these:
 # oneDNN's product on ordinary tensors, called as `functional.linear` is, and the kernel of `attention._Flash`.
@@ -55,13 +55,18 @@ def free_dropout_masks() -> None:
     _long_mask.cache_clear()
 
 
+def _is_plain_fp32(states: Tensor) -> bool:
+    return _runs_plainly_on_cpu(states) and compute_dtype(states) == torch.float32
+
+
 def suits_onednn(states: Tensor) -> bool:
-    return _PREFERS_ONEDNN and _runs_plainly_on_cpu(states) and compute_dtype(states) == torch.float32
+    return PREFERS_ONEDNN and _is_plain_fp32(states)
 
 
 def apply_linear(layer: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
     """`layer(states)`, through oneDNN where that is quicker. The layer may be quantised, hooked or in an adapter."""
-    if not suits_onednn(states) or torch.is_grad_enabled() and not LINEAR_KERNEL.get():  # only that one has a gradient
+    # A kernel is lent only where it pays, and only a lent one has a gradient.
+    if not _is_plain_fp32(states) or not (LINEAR_KERNEL.get() or PREFERS_ONEDNN and not torch.is_grad_enabled()):
         return layer(states)
     with _ProductsInOneDNN():
         return layer(states)

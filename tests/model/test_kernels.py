@@ -22,7 +22,7 @@ from tests.support import LAYOUTS, random_samples, tiny_model
 def onednn(monkeypatch):
     if not torch.backends.mkldnn.is_available():
         pytest.skip("needs oneDNN")
-    monkeypatch.setattr(kernels, "_PREFERS_ONEDNN", True)
+    monkeypatch.setattr(kernels, "PREFERS_ONEDNN", True)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -61,6 +61,20 @@ def test_a_linear_layer_infers_through_onednn_on_any_shape(shape, route, onednn,
     operator = "mkldnn::_linear_pointwise" if route == "lent" else "aten::mkldnn_linear"
     assert (operator in {event.name for event in profile.events()}) == bool(states.numel())
     assert kernels.LINEAR_KERNEL.get() is None
+
+
+@pytest.mark.parametrize("tokens", [5, 500])
+@pytest.mark.parametrize("for_answers", [False, True])
+def test_with_avx2_alone_onednn_takes_only_a_few_tokens_on_weights_that_it_keeps(
+    for_answers, tokens, onednn, monkeypatch
+):
+    monkeypatch.setattr(kernels, "PREFERS_ONEDNN", False)
+    monkeypatch.setattr(operators, "_HAS_AVX2", True)
+    layer, states, kept = nn.Linear(8, 4), torch.randn(tokens, 8), operators.ReorderedWeights() if for_answers else None
+    with torch.no_grad(), operators.private_operators(kept), torch.profiler.profile() as profile:
+        result = kernels.apply_linear(layer, states)
+    assert_close(result, layer(states))
+    assert any("mkldnn" in event.name for event in profile.events()) == (for_answers and tokens == 5)
 
 
 def test_a_product_is_the_same_in_any_layout(onednn):

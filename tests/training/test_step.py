@@ -71,7 +71,7 @@ def test_half_precision_gradients_follow_full_precision():
 def test_onednn_gives_the_gradients_of_torchs_own_products(layout, monkeypatch):
     found = []
     for prefers in (False, True):
-        monkeypatch.setattr("bert_hf.model.kernels._PREFERS_ONEDNN", prefers)
+        monkeypatch.setattr("bert_hf.model.kernels.PREFERS_ONEDNN", prefers)
         with torch.profiler.profile() as profile:
             found.append(gradients_of(layout=layout).flat)
         assert any(event.name == "mkldnn::_linear_pointwise" for event in profile.events()) == prefers
