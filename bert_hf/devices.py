@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+HAS_AVX2 = torch.cpu.get_capabilities().get("avx2", False)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from malloc.h
 _keeps_freed_memory = False  # only the outermost use may put the settings back
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from bert_hf.convert.configs import input_names
+from bert_hf.devices import HAS_AVX2
 from bert_hf.errors import InputError
 
 SAMPLE = Path(__file__).parent.parent / "sample" / "film_talk.txt"
@@ -18,7 +19,7 @@ _MOST_ERROR = 0.1  # of a layer's outputs, as a share of their spread
 # Without VNNI, an x86 CPU adds pairs of products in 16 bits, which full-range weights would overflow.
 HAS_FULL_RANGE = torch.cpu.get_capabilities().get("avx512_vnni", False)
 # There oneDNN's matrix product also lays the weights out anew at each call, and its 1x1 convolution does not.
-_PREFERS_CONVOLUTION = torch.cpu.get_capabilities().get("avx2", False) and not HAS_FULL_RANGE
+_PREFERS_CONVOLUTION = HAS_AVX2 and not HAS_FULL_RANGE
 
 
 class Int8Linear(nn.Module):

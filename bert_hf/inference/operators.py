@@ -12,17 +12,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from bert_hf.devices import HAS_AVX2
 from bert_hf.model import kernels
 from bert_hf.model.kernels import FLASH_KERNEL, LINEAR_KERNEL, suits_onednn
 
 _USUAL_TOKENS = 512
 # With AVX2 alone, oneDNN is quicker than MKL only on weights that stay in its layout, and only for a text or two.
-_HAS_AVX2, _MOST_TOKENS_WITH_AVX2 = torch.cpu.get_capabilities().get("avx2", False), 100
+_MOST_TOKENS_WITH_AVX2 = 100
 
 
 @contextmanager
 def private_operators(reordered: "ReorderedWeights | None" = None) -> Iterator[None]:
-    pays = kernels.PREFERS_ONEDNN or reordered is not None and _HAS_AVX2
+    pays = kernels.PREFERS_ONEDNN or reordered is not None and HAS_AVX2
     linear = LINEAR_KERNEL.set(reordered or _OneDNNLinear.apply if pays and _has_onednn_linear() else None)
     flash = FLASH_KERNEL.set(_flash_attention if hasattr(torch.ops.aten, "_flash_attention_forward") else None)
     try:

@@ -69,7 +69,7 @@ def test_with_avx2_alone_onednn_takes_only_a_few_tokens_on_weights_that_it_keeps
     for_answers, tokens, onednn, monkeypatch
 ):
     monkeypatch.setattr(kernels, "PREFERS_ONEDNN", False)
-    monkeypatch.setattr(operators, "_HAS_AVX2", True)
+    monkeypatch.setattr(operators, "HAS_AVX2", True)
     layer, states, kept = nn.Linear(8, 4), torch.randn(tokens, 8), operators.ReorderedWeights() if for_answers else None
     with torch.no_grad(), operators.private_operators(kept), torch.profiler.profile() as profile:
         result = kernels.apply_linear(layer, states)

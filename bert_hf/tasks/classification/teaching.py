@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
-import torch
 from transformers import PreTrainedTokenizerBase
 
 from bert_hf.convert.configs import has_stock_class
@@ -14,6 +13,7 @@ from bert_hf.data.collators import PackingCollator
 from bert_hf.data.ragged import RaggedColumn, Samples, positions_in, starts_of
 from bert_hf.data.randomness import draw, row_keys
 from bert_hf.data.rows import Rows, TokenizedRows
+from bert_hf.devices import HAS_AVX2
 from bert_hf.errors import InputError
 from bert_hf.files.own_files import weights_digest
 from bert_hf.model import BertHFForSequenceClassification
@@ -78,7 +78,7 @@ class Teacher:
 def ask_teacher(run: Run, name: str, data: LabelledData) -> dict[str, np.ndarray]:
     """For `with_soft_labels`. A larger model's doubts about the labelled rows are worth learning too."""
     # There int8 is about twice as fast, with nearly the same answers.
-    in_int8 = run.processes.device.type == "cpu" and torch.cpu.get_capabilities().get("avx2", False)
+    in_int8 = run.processes.device.type == "cpu" and HAS_AVX2
     teacher, splits = Teacher(run, name, data, in_int8), data.splits.keys() & {"train", "unlabelled"}
     return {split: as_targets(teacher.logits(data.splits[split]), data.labels.problem_type) for split in splits}
 
