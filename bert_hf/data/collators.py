@@ -1,6 +1,5 @@
 """The two collators. They serve a stock `Trainer` row by row, and `PackedTrainer` a whole batch at a time."""
 
-import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -15,7 +14,7 @@ from bert_hf.data.packing import Batch, Layout, Packer
 from bert_hf.data.ragged import IGNORED, Samples, positions_in, to_arrow
 from bert_hf.data.randomness import draw, row_keys
 from bert_hf.data.rows import Rows, TokenizedRows
-from bert_hf.data.tokenizer import spellings
+from bert_hf.data.tokenizer import is_in_a_word, spellings
 from bert_hf.errors import InputError
 
 _MASKS, _PAIRS = 0, 1  # what a row's random key is drawn for
@@ -69,12 +68,6 @@ class Masker:
     @cached_property
     def _letters(self) -> np.ndarray:
         """[2, vocabulary]: whether each token starts, and ends, with a part of a word."""
-
-        def is_in_a_word(character: str) -> bool:
-            # A part of a character's bytes is decoded as U+FFFD.
-            return bool(character) and (
-                unicodedata.category(character)[0] in "LMN" or character in "\u200c\u200d\ufffd"
-            )
 
         # A lone space starts the word that follows it.
         ends = [(is_in_a_word(text[:1]), text == " " or is_in_a_word(text[-1:])) for text in spellings(self.tokenizer)]

@@ -1,6 +1,7 @@
 """Making any fast tokenizer read users' texts the same way in training, in `predict` and once it is saved."""
 
 import json
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -79,3 +80,8 @@ def spellings(tokenizer: PreTrainedTokenizerBase, ids: Sequence[int] | None = No
     texts = backend.decode_batch([[*before, token] for token in ids], skip_special_tokens=False)
     start = len(backend.decode(before, skip_special_tokens=False))
     return [text[start:] for text in texts]
+
+
+def is_in_a_word(character: str) -> bool:
+    """A part of a character's bytes is spelled U+FFFD."""
+    return bool(character) and (unicodedata.category(character)[0] in "LMN" or character in "\u200c\u200d\ufffd")

@@ -84,6 +84,7 @@ def test_the_word_path_goes_into_onnx(by_words, tmp_path, onnxruntime, flags):
 def spelled_out():
     """A tokenizer, its config, and a function that gives texts and their labels as rows."""
     words = ["[UNK]", "[CLS]", "[SEP]", "terrible", "terribly", "wonderful", "wonderfully", "film", "plot", "zq"]
+    words += ["sa", "ma", "pa", "##d", "##dly", "##t", "##tly"]
     tokenizer = BertTokenizer({word: number for number, word in enumerate(words)})
     config = bert_hf.BertHFConfig(problem_type=SINGLE_LABEL, sep_token_id=2)
 
@@ -101,10 +102,19 @@ def test_a_token_that_no_text_had_is_weighed_by_its_letters(spelled_out):
     assert logits[0, 0] > 0.2 and logits[1, 1] > 0.2
 
 
+def test_two_tokens_that_never_met_are_weighed_by_the_letters_across_them(spelled_out):
+    tokenizer, config, rows = spelled_out
+    # Each token is as common in one class as in the other, so only "sad" and "sat" can tell.
+    texts = ["sad", "mat", "madly patly", "sat", "mad", "matly padly"] * 2
+    words = fit_words(rows(texts, [0, 0, 0, 1, 1, 1] * 2), tokenizer, config, [])
+    logits = word_logits(words, rows(["sadly", "satly"], [0, 1]), config)
+    assert logits[0, 0] > logits[1, 0] + 0.2
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_runs_of_letters_give_the_same_logits_once_they_are_folded_into_tokens(spelled_out, seed):
     (tokenizer, config, rows), rng = spelled_out, random.Random(seed)
-    texts = [" ".join(rng.choices(["terrible", "terribly", "wonderful", "film", "plot"], k=3)) for _ in range(20)]
+    texts = [" ".join(rng.choices(["terrible", "terribly", "film", "sad", "sadly", "mat"], k=3)) for _ in range(20)]
     labelled = rows([*texts, "zq"], [*rng.choices([0, 1], k=20), 1])
     counts = WordCounts(labelled, tokenizer, config, [])
     words, everyone = counts.fit(), np.arange(len(labelled))

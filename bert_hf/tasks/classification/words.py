@@ -55,7 +55,7 @@ class WordCounts:
         self.features, self.options = term_columns(values, self.terms), (config.num_labels, class_weights)
         is_small = rows.input_ids.lengths[rows.numbers].sum() * config.num_labels <= _MOST_TOKENS_TIMES_LABELS_FOR_RUNS
         if is_small and rows.first_lengths is None and config.problem_type != REGRESSION:
-            self.runs = LetterRuns(values, rows.input_ids.take(rows.numbers), tokenizer)
+            self.runs = LetterRuns(values, rows.input_ids.take(rows.numbers), tokenizer, config.num_labels)
             self.features = sparse.hstack([self.features, self.runs.features], format="csr")
         if config.problem_type == REGRESSION:
             self.labels = in_heads_units(labels.ravel(), config)
@@ -71,7 +71,7 @@ class WordCounts:
         found = self._fit(slice(None))
         of_terms, of_runs = np.split(found.weight.T, [len(self.terms)])
         words = WordWeights(self.terms, of_terms, found.bias)
-        return words.plus(self.runs.as_tokens(of_runs)) if self.runs else words
+        return words.plus(self.runs.as_terms(of_runs)) if self.runs else words
 
     def of_a_fold(self, known: np.ndarray, held: np.ndarray) -> np.ndarray:
         """For `out_of_fold`."""
