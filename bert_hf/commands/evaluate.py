@@ -16,7 +16,9 @@ def evaluate(arguments: EvaluateArguments) -> dict[str, float]:
         raise InputError("Name the held-out data, with --test_file.")
     source = arguments.split_source(arguments.test_file, "test")
     source.origins()  # a missing file is reported before the model is loaded
-    results = open_predictor(arguments).evaluate(source, arguments)
+    predictor = open_predictor(arguments)
+    predictor.runner.shows_progress = True
+    results = predictor.evaluate(source, arguments)
     for line in summarize(results):
         closing_logger.info("%s", line)
     return results

@@ -1,12 +1,14 @@
 """`bert-hf predict`: a classifier's answers, or a pretrained model's filled masks, for texts or a file of any size."""
 
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 from bert_hf.arguments import PredictArguments
 from bert_hf.errors import InputError
 from bert_hf.files.writing import write_table
 from bert_hf.inference.predictor import AnswerOptions, Columns, as_rows
+from bert_hf.progress import passing_bar
 from bert_hf.tasks.registry import open_predictor
 
 logger = logging.getLogger(__name__)
@@ -34,11 +36,18 @@ def predict(arguments: PredictArguments) -> list[dict[str, Any]] | None:
             raise InputError("This model reads pairs: give --text an even number of texts.")
         answered = predictor.answer_texts(zip(*(texts[offset::count] for offset in range(count)), strict=True), options)
 
-    batches = (_side_by_side(batch, answers) for batch, answers in answered)
+    batches = _counted(_side_by_side(batch, answers) for batch, answers in answered)
     if not arguments.output_file:
         return [row for batch in batches for row in as_rows(batch)]
     logger.info("Wrote %d rows to %s", write_table(arguments.output_file, batches, inputs), arguments.output_file)
     return None
+
+
+def _counted(batches: Iterator[Columns]) -> Iterator[Columns]:
+    with passing_bar("Answering", " rows") as bar:
+        for batch in batches:
+            bar.update(len(next(iter(batch.values()))))
+            yield batch
 
 
 def _side_by_side(batch: Columns, answers: Columns) -> Columns:

@@ -15,6 +15,7 @@ from bert_hf.data.batches import Batches
 from bert_hf.data.packing import Batch
 from bert_hf.devices import autocast, inference_tokens, to_device
 from bert_hf.inference.operators import ReorderedWeights, private_operators
+from bert_hf.progress import passing_bar
 
 # cuDNN's attention plans for each new shape, which takes longer than a whole evaluation gains from it.
 _UNPLANNED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -54,6 +55,7 @@ class Runner:
     team: Team | None = None
     batch_size: int | None = None  # by default, batches have a number of tokens that suits the device
     reordered: ReorderedWeights | None = None  # for a model that is no longer being trained
+    shows_progress: bool = False
 
     def collect(
         self,
@@ -77,7 +79,8 @@ class Runner:
             autocast(device, self.dtype, cache=True),
             private_operators(self.reordered),
         ):
-            for indices in data.by_length(inference_tokens(device), self.batch_size)[rank::ranks]:
+            batches = data.by_length(inference_tokens(device), self.batch_size)[rank::ranks]
+            for indices in passing_bar("Reading the texts", "batch", batches) if self.shows_progress else batches:
                 batch = data.batch(indices) | {"indices": indices}
                 for name, values in read(to_device(batch | annotate(batch), device)).items():
                     results[name].add(values)

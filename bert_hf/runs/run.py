@@ -275,7 +275,8 @@ class Run:
     def runner(self, model: Any, shared: bool = True) -> Runner:
         """For `predict_logits` and the like. Within a step's `make`, the work cannot be `shared` among processes."""
         team, batch_size = self.processes if shared else None, self.training.get("per_device_eval_batch_size")
-        return Runner(model.to(self.processes.device), self.dtype, team, batch_size)
+        shows_progress = not self.processes.rank and not self.training.get("disable_tqdm")
+        return Runner(model.to(self.processes.device), self.dtype, team, batch_size, shows_progress=shows_progress)
 
     def finish(
         self,

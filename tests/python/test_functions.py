@@ -190,3 +190,14 @@ def test_a_notebook_gets_the_runs_choices_and_one_bar(tmp_path, encoder, frame, 
     bars = set(re.findall(r"([A-Za-z ]*):? *\d+%\|", shown))
     assert {name.strip() for name in bars} == {""} and "Training with" in shown and "grad_norm" not in shown
     assert not logging.getLogger("bert_hf").handlers and datasets.is_progress_bar_enabled()
+
+
+@pytest.mark.parametrize("is_watched", [True, False])
+def test_long_work_besides_training_has_a_bar_where_someone_watches(
+    tmp_path, encoder, frame, monkeypatch, capsys, is_watched
+):
+    monkeypatch.setattr("bert_hf.progress._DELAY", 0)
+    monkeypatch.setattr("bert_hf.progress.is_in_notebook", lambda: is_watched)
+    monkeypatch.setattr(logging.getLogger("bert_hf"), "propagate", False)
+    bert_hf.classify(frame[:40], model_name_or_path=encoder, output_dir=tmp_path, use_cpu=True)
+    assert ("Reading the texts" in capsys.readouterr().err) == is_watched

@@ -1,12 +1,10 @@
 """Texts as vectors from a frozen encoder, and a cache of them, so that no text is embedded twice."""
 
-import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from tqdm.auto import tqdm
 
 from bert_hf.convert.loading import load_config, load_model
 from bert_hf.convert.sentence_encoders import text_prefix, trained_length
@@ -16,11 +14,11 @@ from bert_hf.files.cache import cache_folder, digest, read_arrays, write_arrays
 from bert_hf.files.own_files import weights_digest
 from bert_hf.inference.runner import Runner
 from bert_hf.model import BertHFForSequenceClassification
+from bert_hf.progress import passing_bar
 from bert_hf.tasks.classification.rows import ClassifierTokenizer, tokenizer_for_classifier
 from bert_hf.tasks.configs import own_tokenizer
 from bert_hf.training.evaluation import predict_features
 
-logger = logging.getLogger(__name__)
 _TEXTS_A_PART = 1000  # each part is stored as soon as it is ready, so an interrupted round loses little
 
 
@@ -60,9 +58,11 @@ class Embedder:
 
         for stored in filter(None, map(read_arrays, sorted(folder.glob("*.npz")))):
             take(stored)
-        missing, quiet = np.flatnonzero(~is_known), not logger.isEnabledFor(logging.INFO)
-        bar = tqdm(desc="Reading the texts", total=len(missing), unit="text", disable=quiet or not len(missing))
-        with bar, keeping_freed_memory(self.model.device):
+        missing = np.flatnonzero(~is_known)
+        with (
+            passing_bar("Reading the texts", "text", total=len(missing)) as bar,
+            keeping_freed_memory(self.model.device),
+        ):
             for start in range(0, len(missing), _TEXTS_A_PART):
                 rows = missing[start : start + _TEXTS_A_PART]
                 part = {"ids": ids[rows], "features": self(texts_of(rows)).astype(np.float16)}
