@@ -16,6 +16,7 @@ from bert_hf.tasks.word_weights import FEWEST_SIGHTINGS, MOST_WEIGHTS, WordWeigh
 _SHORTEST, _LONGEST = 2, 5
 _VALUE = 0.6  # of a run, where a whole token has 1
 _JOINS_KEPT = 10  # for each one in the texts. A tokenizer that knows their language leaves few
+_MOST_TOKENS_A_SIDE = 2000  # of the joins. In a script without spaces, nearly every token could stand on both
 _ALONE = -1  # as the first of two tokens. Such a pair has the term of its second token
 
 
@@ -50,8 +51,7 @@ class LetterRuns:
         ends = np.array([(is_in_a_word(text[:1]), is_in_a_word(text[-1:])) for text in self._spellings(seen)])
         can_start, can_end = (ends.T & np.isin(seen, self.known_ids))[:, places]
         is_join = can_end[:-1] & can_start[1:]
-        firsts, of_firsts = np.unique(ids[:-1][is_join], return_counts=True)
-        seconds, of_seconds = np.unique(ids[1:][is_join], return_counts=True)
+        (firsts, of_firsts), (seconds, of_seconds) = _commonest(ids[:-1][is_join]), _commonest(ids[1:][is_join])
         likeliest = np.argsort(-np.outer(of_firsts, of_seconds), axis=None, kind="stable")
         first, second = np.divmod(likeliest[: min(_JOINS_KEPT * is_join.sum(), self.room // 4)], len(seconds) or 1)
         return np.stack([firsts[first], seconds[second]], 1)
@@ -79,6 +79,13 @@ def _runs(sides: tuple[str, str]) -> list[str]:
         for start in range(max(join - _LONGEST + 1, 0), join or len(text))
         for end in range(max(start + _SHORTEST, join + 1), min(start + _LONGEST, len(text)) + 1)
     ]
+
+
+def _commonest(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens that occur most often, and their counts."""
+    tokens, counts = np.unique(ids, return_counts=True)
+    kept = np.argsort(-counts, kind="stable")[:_MOST_TOKENS_A_SIDE]
+    return tokens[kept], counts[kept]
 
 
 def _is_common(features: sparse.csr_array) -> np.ndarray:
