@@ -31,6 +31,7 @@ from benchmarks import (
     tagging,
     time_to_loss,
     whole_jobs,
+    word_path,
 )
 from benchmarks.jobs import ON_GPU, REHEARSAL, Job
 
@@ -42,7 +43,7 @@ _PLAIN_PARTS = {
     "data": data_path.run,
     "scale": scale.run,
 }
-_LONG_PLAIN_PARTS = {"probe": pretrained.run_probes, "tests": on_a_gpu.run_tests}
+_LONG_PLAIN_PARTS = {"probe": pretrained.run_probes, "tests": on_a_gpu.run_tests, "word-path": word_path.run}
 _STAGED_PARTS = {
     "commands": commands.run,
     "tag-speed": tagging.run_speed,
