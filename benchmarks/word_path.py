@@ -21,10 +21,11 @@ def added_time(data: str, name: str, rows: int, count: int) -> dict[str, float]:
 
     (train, _, test), folder = quality.load(data, name, 0), tempfile.mkdtemp()
     bert_hf.classify(train.frame()[:rows], model_name_or_path=quality.ENCODER, output_dir=folder, max_steps=1)
-    whole, without = (bert_hf.load(folder, use_cpu=True) for _ in range(2))
-    without.model.words, found = None, {"terms": len(whole.model.words.terms)}
+    model = bert_hf.load(folder, use_cpu=True)  # one for both sides: two copies of the weights differ in speed
+    words, found = model.model.words, {"terms": len(model.model.words.terms)}
 
-    def seconds(model: Any, texts: list[str]) -> float:
+    def seconds(word_path: Any, texts: list[str]) -> float:
+        model.model.words = word_path
         start = time.perf_counter()
         model.predict(texts)
         return time.perf_counter() - start
@@ -35,7 +36,7 @@ def added_time(data: str, name: str, rows: int, count: int) -> dict[str, float]:
         for turn in range(pairs):
             texts = rng.choice(test.texts[0], count if size == "many" else 1).tolist()
             order = (-1) ** turn  # whichever comes second finds the caches warm
-            first, second = (seconds(model, texts) for model in [whole, without][::order])
+            first, second = (seconds(word_path, texts) for word_path in [words, None][::order])
             ratios.append((first / second) ** order)
         found[f"per_cent_for_{size}"] = 100 * (np.median(ratios) - 1)
     return found

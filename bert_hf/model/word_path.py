@@ -14,7 +14,6 @@ from .configuration_bert_hf import BertHFConfig
 
 MOST_TOKENS = 16_384  # of one text, some thirty pages
 _PRIME, _BASE = 2**29 - 3, 1_000_003  # of the hash. Four times the prime still fits in 32 bits
-_NO_TERM = 4 * _PRIME
 _IN_BOTH, _OVERLAP = 2, 3  # a term is 4 * hash + (0: in the first text alone; 1: in the second alone; or one of these)
 _OVERLAP_WEIGHT = 3.0
 
@@ -30,21 +29,23 @@ def token_terms(ids: Any) -> Any:
 
 def text_terms(input_ids: Tensor, mask: Tensor, config: BertHFConfig) -> tuple[Tensor, Tensor]:
     """Each row's terms and their values, both [rows, places]. A term counts once, and spare places have the value 0."""
-    is_real = (mask != 0) & (mask.long().cumsum(1) <= MOST_TOKENS)
-    ids = input_ids.long() * is_real
-    bigrams = hashed(_shifted(ids), ids)  # each stands at its second token
-    terms, reads_pairs = torch.cat([token_terms(ids), 4 * bigrams], 1), len(config.text_columns or ()) == 2
+    is_real = mask.bool()
+    if torch.compiler.is_exporting() or mask.shape[1] > MOST_TOKENS:  # for one short text, each operation counts
+        is_real = is_real & (mask.long().cumsum(1) <= MOST_TOKENS)
+    ids = torch.where(is_real, input_ids.long(), -1)
+    # Each token stands twice: after -1, which gives its own term, and after the token before it.
+    firsts, seconds = functional.pad(ids[:, :-1], (ids.shape[1] + 1, 0), value=-1), torch.cat([ids, ids], 1)
+    terms, reads_pairs = 4 * hashed(firsts, seconds), len(config.text_columns or ()) == 2
     if reads_pairs:
-        terms = terms + _shifted((ids == config.sep_token_id) * is_real.long()).cumsum(1).clamp(max=1).repeat(1, 2)
-    is_term = torch.cat([is_real, is_real & _shifted(is_real.long()).bool()], 1)
-    terms = torch.where(is_term, terms, _NO_TERM).sort(1).values
+        terms = terms + _shifted((ids == config.sep_token_id).long()).cumsum(1).clamp(max=1).repeat(1, 2)
+    terms = (terms * (seconds >= 0)).sort(1).values  # spare places come first, with the term 0
     before = _shifted(terms)
-    counts = (terms != before) & (terms != _NO_TERM)
+    counts = terms != before
     if not reads_pairs:
-        return terms, counts / counts.sum(1, keepdim=True).clamp(min=1).float().sqrt()
+        return terms, counts * counts.sum(1, keepdim=True, dtype=torch.float32).clamp(min=1).rsqrt()
 
     # Once they are sorted, an n-gram that both texts have stands as 4 * hash and then 4 * hash + 1.
-    last_of_its_kind = terms != functional.pad(terms[:, 1:], (0, 1), value=_NO_TERM)
+    last_of_its_kind = (terms != functional.pad(terms[:, 1:], (0, 1))) & (terms > 0)
     is_shared = counts & (terms == before + 1) & (terms % 4 == 1)
     is_first_of_shared = functional.pad(is_shared[:, 1:].long(), (0, 1)).bool()
     counts = torch.where(terms % 4 == 0, last_of_its_kind & ~is_first_of_shared, counts)
