@@ -39,6 +39,19 @@ def test_the_fitted_head_is_a_logistic_regression():
     np.testing.assert_allclose(softmax(parts[..., 0], axis=1), unseen, atol=0.05)  # a fold takes fewer iterations
 
 
+def test_of_a_classs_only_row_the_direction_alone_counts():
+    texts = np.random.default_rng(0).normal(size=(50, 96)).astype(np.float32)
+    model = tiny_model(bert_hf.BertHFForSequenceClassification, num_labels=4, pooling="last4_mean", problem_type=SINGLE)
+
+    def logits(length):
+        rows = texts[:4].copy()
+        rows[0] = texts.mean(0) + length * (rows[0] - texts.mean(0))
+        found = fit_head_and_likeness(model, rows, np.arange(4), np.full(4, -1), LabelLoss(), [], rows[:0], None, texts)
+        return found[0](texts)
+
+    np.testing.assert_allclose(logits(1), logits(3), atol=0.01)
+
+
 @pytest.mark.parametrize("problem", [SINGLE, MULTI, "regression"])
 def test_the_head_answers_before_any_step(tmp_path, encoder, problem):
     label = {SINGLE: lambda n: n, MULTI: lambda n: [n], "regression": lambda n: 1000.0 + 50 * n}[problem]

@@ -109,6 +109,10 @@ def fit_head_and_likeness(
     scaling, centre = Scaling(texts, model.depth, classes), np.zeros_like(texts[0])
     names, named = np.zeros((classes, features.shape[1]), np.float32), np.flatnonzero(list(map(bool, class_texts)))
     inputs, offsets = scaling(features), np.zeros((len(labels), classes), np.float32) if offsets is None else offsets
+    if labels.dtype.kind != "f" and not offsets.any():
+        # A class's only row gives its direction. If its length counted too, an odd row would claim too many texts.
+        is_alone = np.bincount(labels)[labels] == 1
+        inputs[is_alone] = functional.normalize(torch.from_numpy(inputs[is_alone])).numpy()
     if len(named):
         names[named] = scaling.of_names(of_names)
         centre = scaling(of_names.mean(0)) * (_ROWS_FOR_A_CENTRE / (_ROWS_FOR_A_CENTRE + len(texts)))
