@@ -17,7 +17,7 @@ LAYERS = [
     {"hub"},
     {"data"},
     {"files"},
-    {"devices", "errors", "imports", "keywords", "wording"},
+    {"devices", "errors", "imports", "keywords", "progress", "wording"},
     {"model"},
 ]
 PACKAGE = ROOT / "bert_hf"

@@ -18,7 +18,8 @@ _IN_BOTH, _OVERLAP = 2, 3  # a term is 4 * hash + (0: in the first text alone; 1
 _OVERLAP_WEIGHT = 3.0
 
 
-def hashed(first: Tensor, second: Tensor) -> Tensor:
+def hashed(first: Any, second: Any) -> Any:
+    """Takes NumPy arrays or tensors."""
     return ((first + 1) * _BASE + second + 1) % _PRIME
 
 
@@ -37,7 +38,7 @@ def text_terms(input_ids: Tensor, mask: Tensor, config: BertHFConfig) -> tuple[T
     firsts, seconds = functional.pad(ids[:, :-1], (ids.shape[1] + 1, 0), value=-1), torch.cat([ids, ids], 1)
     terms, reads_pairs = 4 * hashed(firsts, seconds), len(config.text_columns or ()) == 2
     if reads_pairs:
-        terms = terms + _shifted((ids == config.sep_token_id).long()).cumsum(1).clamp(max=1).repeat(1, 2)
+        terms = terms + _shifted((ids == config.sep_token_id) * is_real.long()).cumsum(1).clamp(max=1).repeat(1, 2)
     terms = (terms * (seconds >= 0)).sort(1).values  # spare places come first, with the term 0
     before = _shifted(terms)
     counts = terms != before
